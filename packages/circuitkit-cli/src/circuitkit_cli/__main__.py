@@ -1,0 +1,3 @@
+from circuitkit_cli.main import main
+
+main(prog_name="circuitkit")

@@ -1,0 +1,102 @@
+"""What the terminal shows: progress and notes on stderr, results on stdout."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Table
+
+from circuitkit import Monitor
+
+if TYPE_CHECKING:
+    from circuitkit import Circuit
+
+
+def console(stderr: bool = False) -> Console:
+    """Users' text is never read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "") -> None:
+    console().print(text, soft_wrap=True)
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[str] = ()
+) -> None:
+    """`numbers` names the columns that are set flush right."""
+    grid = Table(box=None, pad_edge=False)
+    for name in header:
+        grid.add_column(name, justify="right" if name in numbers else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    console().print(grid)
+
+
+class _TerminalMonitor(Monitor):
+    def __init__(self, bars: Progress) -> None:
+        super().__init__()
+        self.bars = bars
+        self.stages: dict[str, TaskID] = {}
+
+    def show(self, text: str) -> None:
+        self.bars.console.print(f"Note: {text}", soft_wrap=True)
+
+    def progress(self, stage: str, fraction: float) -> None:
+        if stage not in self.stages:
+            self.stages[stage] = self.bars.add_task(stage, total=1)
+        self.bars.update(self.stages[stage], completed=fraction)
+
+
+@contextlib.contextmanager
+def monitored() -> Iterator[Monitor]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bars = Progress(
+        *columns, console=console(stderr=True), refresh_per_second=4, redirect_stdout=False
+    )
+    with bars:
+        yield _TerminalMonitor(bars)
+
+
+def show_circuit(circuit: "Circuit", top: int = 10) -> None:
+    origin, graph = circuit.provenance, circuit.graph
+    details = f", {len(origin.lines):,} rows, {origin.precision}" if origin.lines else ""
+    say(
+        f"{circuit.algorithm} on {circuit.model_name}: task {circuit.task}, {circuit.level} level{details}"
+    )
+    if result := origin.performance:
+        parts = [f"{result['metric']} {result['clean']:.3f}"]
+        if result["corrupted"] is not None:
+            parts[0] += f" (corrupted {result['corrupted']:.3f})"
+        if result["accuracy"] is not None:
+            parts.append(f"answer beats foil {result['accuracy']:.0%}")
+        parts.append(f"answer on top {result['top_1']:.0%}")
+        parts.append(f"answer probability {result['answer_probability']:.3g}")
+        say(f"Model: {', '.join(parts)}" + ("; no signal" if result["problem"] else ""))
+    kept = int(circuit.mask.sum())
+    connected = int(graph.without_dead_ends(circuit.mask).sum())
+    say(
+        f"Kept {kept:,} of {graph.size:,} {graph.noun} "
+        f"(sparsity {circuit.pruning.target_sparsity:g}, scope {circuit.pruning.scope})"
+        + (f"; {connected:,} remain without dead ends" if graph.level == "edge" else "")
+        + "\n"
+    )
+    table(
+        ["Component", "Score"],
+        [(name, f"{score:+.4g}") for name, score in circuit.top(top).items()],
+        ["Score"],
+    )

@@ -1,0 +1,101 @@
+"""Commands that look at a circuit, a config or the installation, and load no model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+import rich_click as click
+
+from circuitkit import Context
+from circuitkit.config.discovery import read_discovery
+from circuitkit.config.document import plain
+from circuitkit.config.task_file import read_task
+from circuitkit.config.yaml_file import read_yaml
+from circuitkit.hookspecs import KINDS, NoOptions, Offer
+from circuitkit.plugins import registry
+from circuitkit_cli.display import console, say, show_circuit, table
+
+
+@click.command()
+@click.argument("circuit")
+@click.option(
+    "-k", "--top", type=click.IntRange(1), default=20, help="How many components to list."
+)
+def inspect(circuit: str, top: int) -> None:
+    """Show a stored CIRCUIT: how it was found, and its strongest components."""
+    from circuitkit.storage import load_circuit
+
+    loaded = load_circuit(circuit)
+    show_circuit(loaded, top)
+    if loaded.provenance.notes:
+        say("\n" + "\n".join(f"Note: {note}" for note in loaded.provenance.notes))
+
+
+@click.command("validate-config")
+@click.option(
+    "-c", "--config", required=True, metavar="FILE", help="A discovery config or task file."
+)
+def validate_config(config: str) -> None:
+    """Check a YAML file and the data that it names, without loading a model."""
+    keys, _ = read_yaml(Path(config))
+    if keys.keys() & {"source", "schema", "name"} and not keys.keys() & {"model", "discovery"}:
+        kind, task = "task file", read_task(config)
+    else:
+        request = read_discovery(config)
+        kind, task = "discovery config", request.task
+        for note in request.notes:
+            console(stderr=True).print(f"Note: {note}", soft_wrap=True)
+    rows = f", with {sum(1 for _ in task.rows(Context(None, 0))):,} rows" if task.file else ""
+    say(f"{config} is a valid {kind}{rows}.")
+
+
+def _describe(module: str, offer: Offer) -> dict[str, Any]:
+    options = attrs.fields(getattr(offer, "options", NoOptions))
+    defaults = {
+        option.name: "required" if option.default is attrs.NOTHING else plain(option.default)
+        for option in options
+    }
+    return plain(offer) | {"plugin": module, "options": defaults}
+
+
+@click.command()
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON, with each plugin's declarations."
+)
+def plugins(as_json: bool) -> None:
+    """List what is installed: algorithms, tasks, metrics and the rest, with their options."""
+    installed = registry()
+    listing = {
+        kind.hook.removeprefix("circuitkit_"): [
+            _describe(module, offer)
+            for module, offer in installed.offers
+            if isinstance(offer, kind)
+        ]
+        for kind in KINDS
+    }
+    if as_json:
+        click.echo(json.dumps(listing | {"broken": installed.broken}, indent=1))
+    else:
+        for kind, offers in listing.items():
+            rows = [
+                (
+                    ", ".join([offer["name"], *offer["aliases"]]),
+                    offer["summary"],
+                    " ".join(f"{key}={value}" for key, value in offer["options"].items()),
+                )
+                for offer in offers
+            ]
+            if rows:
+                table(
+                    [kind.capitalize(), "", "Options" if any(row[2] for row in rows) else ""], rows
+                )
+                say()
+    for module, fault in installed.broken.items():
+        console(stderr=True).print(f"The plugin {module} failed to load: {fault}", soft_wrap=True)
+    for offer_kind in KINDS:
+        for name in installed.names(offer_kind):
+            installed.find(offer_kind, name)  # raises if two plugins offer it
+
+
+COMMANDS = [inspect, validate_config, plugins]

@@ -1,0 +1,33 @@
+"""The command group, and how errors reach the user."""
+
+import os
+from typing import Any
+
+import rich_click as click
+
+from circuitkit import InputError, __version__
+from circuitkit_cli import discover, inspect
+
+
+class _Commands(click.RichGroup):
+    def invoke(self, context: Any) -> Any:
+        # The libraries' own bars and load reports would break up ours.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        try:
+            return super().invoke(context)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+            context.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="circuitkit")
+def main() -> None:
+    """Find circuits in transformer language models."""
+
+
+for command in (*discover.COMMANDS, *inspect.COMMANDS):
+    main.add_command(command)

@@ -1,0 +1,128 @@
+"""A scored graph and the part of it that is kept."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from circuitkit.config.discovery import PruningConfig
+from circuitkit.config.document import checked
+from circuitkit.errors import InputError
+from circuitkit.graph import Graph
+from circuitkit.hookspecs import Scope
+
+
+@attrs.frozen(kw_only=True)
+class Provenance:
+    """What a circuit was found on. Imported circuits know little of it."""
+
+    model: str
+    task: str
+    algorithm: str
+    config: dict[str, Any] = attrs.Factory(dict)
+    """The resolved discovery config."""
+    precision: str | None = None
+    """The one that was really used."""
+    model_fingerprint: str | None = None
+    data_fingerprint: str | None = None
+    lines: list[int] = attrs.Factory(list)
+    """Where the rows used are in the data."""
+    row_keys: list[str] = attrs.Factory(list)
+    """A hash of each one's prompt."""
+    performance: dict[str, Any] = attrs.Factory(dict)
+    notes: list[str] = attrs.Factory(list)
+    versions: dict[str, str] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Circuit:
+    graph: Graph
+    values: Tensor
+    """[component] Signed scores, in the graph's order. Positive means that it helps the metric."""
+    mask: Tensor
+    """[component] True for what is kept."""
+    pruning: PruningConfig
+    provenance: Provenance
+    artifact_path: Path | None = None
+
+    @property
+    def level(self) -> str:
+        return "neuron" if self.graph.level == "coordinate" else self.graph.level
+
+    @property
+    def model_name(self) -> str:
+        return self.provenance.model
+
+    @property
+    def task(self) -> str:
+        return self.provenance.task
+
+    @property
+    def algorithm(self) -> str:
+        return self.provenance.algorithm
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Every component's signed score, by name."""
+        return dict(zip(self.graph.names(), self.values.tolist(), strict=True))
+
+    @property
+    def node_scores(self) -> dict[str, float]:
+        """Every node's signed score: the sum over its neurons or outgoing edges at those levels."""
+        return dict(zip(self.graph.sources, self.graph.per_node(self.values).tolist(), strict=True))
+
+    @property
+    def kept(self) -> list[str]:
+        """The components in the circuit, strongest first."""
+        order = self._strongest_first()
+        return self.graph.names(order[self.mask[order]])
+
+    @property
+    def pruned(self) -> list[str]:
+        """The components removed, weakest first."""
+        order = self._strongest_first().flip(0)
+        return self.graph.names(order[~self.mask[order]])
+
+    @property
+    def dead_ends(self) -> list[str]:
+        """Kept edges on no path from `input` to `logits`. Evaluation leaves them out."""
+        return self.graph.names(self.mask & ~self.graph.without_dead_ends(self.mask))
+
+    def _strongest_first(self) -> Tensor:
+        return self.values.abs().argsort(stable=True).flip(0)
+
+    def top(self, k: int = 10) -> dict[str, float]:
+        """The `k` components with the largest magnitudes, and their signed scores."""
+        order = self._strongest_first()[:k]
+        return dict(zip(self.graph.names(order), self.values[order].tolist(), strict=True))
+
+    def top_nodes(self, k: int = 10) -> dict[str, float]:
+        """The same for heads and MLPs, at any level."""
+        _, *nodes = self.node_scores.items()
+        return dict(sorted(nodes, key=lambda item: -abs(item[1]))[:k])
+
+    def select(self, sparsity: float, scope: Scope | None = None) -> "Circuit":
+        """The same scores, with another fraction removed."""
+        pruning = checked(
+            PruningConfig, target_sparsity=sparsity, scope=scope or self.pruning.scope
+        )
+        mask = self.graph.select(self.values, pruning.target_sparsity, pruning.scope)
+        return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
+
+    def save(self, path: str | os.PathLike[str]) -> "Circuit":
+        """Write the `.pt` file and, beside it, `<stem>_scores.json`."""
+        from circuitkit.storage import save_circuit
+
+        if Path(path).suffix != ".pt":
+            raise InputError(f"A circuit's file name must end in .pt; got '{path}'")
+        save_circuit(self, Path(path))
+        return attrs.evolve(self, artifact_path=Path(path))
+
+    def __repr__(self) -> str:
+        kept = (
+            f"{int(torch.count_nonzero(self.mask)):,} of {self.graph.size:,} {self.graph.noun} kept"
+        )
+        return f"<Circuit: {self.algorithm} on {self.model_name}, {self.task}; {kept}>"

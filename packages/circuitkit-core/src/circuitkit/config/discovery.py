@@ -1,0 +1,229 @@
+"""The discovery config, and the checks that need the algorithm, task and metric together."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import attrs
+
+from circuitkit.config.document import Document, at_least, is_fraction, is_offered, plain
+from circuitkit.data.task import ChatMode, Task
+from circuitkit.errors import suggest
+from circuitkit.hookspecs import Algorithm, Intervention, Level, Metric, Scope
+from circuitkit.plugins import registry
+from circuitkit.tasks import get_task, is_task_path
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+Precision = Literal["bfloat16", "float16", "float32"]
+
+
+def is_device(_: Any, __: Any, value: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
+        raise ValueError(f"got '{value}'; choose from: auto, cpu, cuda, cuda:N, mps")
+
+
+@attrs.frozen(kw_only=True)
+class ModelConfig:
+    unsupported: ClassVar = (
+        "fold_ln",
+        "center_writing_weights",
+        "center_unembed",
+        "fold_value_biases",
+    )
+
+    name: str
+    precision: Precision = "bfloat16"
+    device: str = attrs.field(default="auto", validator=is_device)
+    trust_remote_code: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class DataParams:
+    num_examples: int = attrs.field(default=128, validator=at_least(1))
+    shuffle: bool = True
+    batch_size: int | None = attrs.field(default=None, validator=at_least(1))
+
+
+@attrs.frozen(kw_only=True)
+class DiscoverySection:
+    unsupported: ClassVar = ("method",)
+
+    algorithm: str = attrs.field(validator=is_offered(Algorithm))
+    task: Any
+    level: Level = "node"
+    mlp_hook: Literal["post_act", "mlp_out"] = "post_act"
+    intervention: Intervention = "patching"
+    chat_template_mode: ChatMode | None = None
+    batch_size: int | None = attrs.field(default=None, validator=at_least(1))
+    data_params: DataParams = DataParams()
+    seed: int = attrs.field(default=0, validator=at_least(0))
+
+    @property
+    def granularity(self) -> Literal["node", "neuron", "coordinate", "edge"]:
+        return "coordinate" if (self.level, self.mlp_hook) == ("neuron", "mlp_out") else self.level
+
+    @property
+    def largest_batch(self) -> int | None:
+        return min(filter(None, (self.batch_size, self.data_params.batch_size)), default=None)
+
+
+@attrs.frozen(kw_only=True)
+class PruningConfig:
+    target_sparsity: float = attrs.field(default=0.3, validator=is_fraction)
+    """The fraction removed."""
+    scope: Scope = "both"
+
+
+@attrs.frozen(kw_only=True)
+class _File:
+    unsupported: ClassVar = ("eval", "evaluation", "data")
+
+    model: ModelConfig
+    discovery: dict[str, Any]
+    pruning: PruningConfig = PruningConfig()
+    output_path: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Discovery:
+    """A checked request for a circuit."""
+
+    model: ModelConfig
+    settings: DiscoverySection
+    algorithm: Algorithm
+    options: Any
+    task: Task
+    pruning: PruningConfig
+    output_path: Path
+    notes: tuple[str, ...]
+
+    def resolved(self) -> dict[str, Any]:
+        """The config with every default filled in, which gives this same request when read."""
+        task = str(self.task.file or self.task.name)
+        settings = attrs.evolve(self.settings, algorithm=self.algorithm.name, task=task)
+        return {
+            "model": plain(self.model),
+            "discovery": plain(settings) | plain(self.options),
+            "pruning": plain(self.pruning),
+            "output_path": str(self.output_path),
+        }
+
+
+def _read_options(document: Document, values: Mapping[str, Any], notes: list[str]) -> Any:
+    """The keys under `discovery` that are the algorithm's own."""
+    algorithms = registry().all(Algorithm)
+    name = values.get("algorithm")
+    chosen = next((a for a in algorithms if name in (a.name, *a.aliases)), None)
+    shared = attrs.fields_dict(DiscoverySection)
+    own = attrs.fields_dict(chosen.options) if chosen else {}
+    others = {key for algorithm in algorithms for key in attrs.fields_dict(algorithm.options)}
+    for key in values:
+        if key in shared or key in own:
+            continue
+        if key in others:
+            notes.append(f"'{name}' does not use discovery.{key}, so it is ignored.")
+        elif key in DiscoverySection.unsupported:
+            document.fault(("discovery", key), "not supported; remove it")
+        else:
+            document.fault(
+                ("discovery", str(key)), f"unknown key; {suggest(str(key), [*shared, *own])}"
+            )
+    given = {key: value for key, value in values.items() if key in own}
+    return document.read(chosen.options, given, "discovery") if chosen else None
+
+
+def find_task(document: Document, value: Any, *path: str) -> Task | None:
+    """The task named at a key, or None after recording why not."""
+    with document.at(*path):
+        if isinstance(value, Task | Mapping):
+            return get_task(value)
+        return get_task(
+            document.locate(str(value), *path) if is_task_path(str(value)) else str(value)
+        )
+    return None
+
+
+def find_model(document: Document, name: str, *path: str) -> str:
+    """A local folder's full path, or else the name as it was given."""
+    folder = document.locate(name, *path)
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def _check_together(document: Document, settings: DiscoverySection, task: Task) -> None:
+    algorithm = registry().find(Algorithm, settings.algorithm)
+    metric, name = registry().find(Metric, task.metric), algorithm.name
+    for key, offered in (("level", algorithm.levels), ("intervention", algorithm.interventions)):
+        if (value := getattr(settings, key)) not in offered:
+            choices = ", ".join(offered)
+            document.fault(("discovery", key), f"'{name}' has no '{value}'; choose from: {choices}")
+    if (algorithm.needs_pairs or settings.intervention == "patching") and not (
+        task.paired or task.corruption
+    ):
+        way_out = "" if algorithm.needs_pairs else ", or set discovery.intervention to zero or mean"
+        document.fault(
+            ("discovery", "task"),
+            f"'{name}' needs corrupted prompts, and the task '{task.name}' has none; give it "
+            f"schema.corrupted_prompt or a corruption.strategy{way_out}",
+        )
+    usable = [m.name for m in registry().all(Metric) if m.differentiable and not m.flat_at_clean]
+    if not metric.differentiable:
+        document.fault(
+            ("discovery", "task"),
+            f"the metric '{metric.name}' is for reporting only; discover with: {', '.join(usable)}",
+        )
+    elif metric.flat_at_clean and algorithm.gradients == "clean":
+        able = [a.name for a in registry().all(Algorithm) if a.gradients == "path"]
+        document.fault(
+            ("discovery", "algorithm"),
+            f"'{name}' takes its gradient on the clean run, where that of '{metric.name}' is zero; "
+            f"use {' or '.join(able)}, or a metric from: {', '.join(usable)}",
+        )
+
+
+def default_stem(algorithm: str, model: str, task: str, level: str) -> str:
+    parts = (algorithm, Path(model).name if Path(model).is_absolute() else model, task, level)
+    return "_".join(re.sub(r"[^\w.-]+", "_", part)[:50] for part in parts)
+
+
+def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Discovery:
+    """Check a discovery config, with dotted keys from `overrides` laid over it."""
+    document = Document(config, "The config")
+    if "schema" in document.values and "discovery" not in document.values:
+        document.fault((), "this is a task file; give it as --task-yaml, or as discovery.task")
+        document.finish()
+    document.override(overrides or {})
+    file = document.read(_File, document.values)
+    values = document.values.get("discovery")
+    if not isinstance(values, Mapping):
+        document.finish()
+    assert isinstance(values, Mapping)
+    shared = {key: values[key] for key in attrs.fields_dict(DiscoverySection) if key in values}
+    settings = document.read(DiscoverySection, shared, "discovery")
+    notes: list[str] = []
+    options = _read_options(document, values, notes)
+    task = values.get("task") and find_task(document, values["task"], "discovery", "task")
+    if settings and task:
+        _check_together(document, settings, task)
+    elif settings and task is not None:
+        document.fault(("discovery", "task"), "required, but empty")
+    output = document.values.get("output_path")
+    if output is not None and Path(str(output)).suffix != ".pt":
+        document.fault(("output_path",), f"must end in .pt, as in circuit.pt; got '{output}'")
+    document.finish()
+    assert file and settings and task
+    algorithm = registry().find(Algorithm, settings.algorithm)
+    model = attrs.evolve(file.model, name=find_model(document, file.model.name, "model", "name"))
+    stem = default_stem(algorithm.name, model.name, task.name, settings.level)
+    mode = settings.chat_template_mode or task.chat_template_mode
+    return Discovery(
+        model=model,
+        settings=attrs.evolve(settings, chat_template_mode=mode),
+        algorithm=algorithm,
+        options=options,
+        task=attrs.evolve(task, chat_template_mode=mode),
+        pruning=file.pruning,
+        output_path=Path(file.output_path or f"results/{stem}.pt").expanduser(),
+        notes=tuple(notes),
+    )

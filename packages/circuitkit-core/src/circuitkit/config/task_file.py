@@ -1,0 +1,130 @@
+"""The task file: where a task's rows come from and how they are posed."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import attrs
+
+from circuitkit.config.document import Document, is_offered
+from circuitkit.data.task import ChatMode, Context, Request, Row, Strategy, Task
+from circuitkit.errors import InputError
+from circuitkit.hookspecs import Corruption, Metric, Source
+from circuitkit.plugins import registry
+
+SCHEMA_ALIASES = {"corrupted": "corrupted_prompt", "corrupt_answer": "corrupted_answer"}
+
+
+@attrs.frozen(kw_only=True)
+class Schema:
+    """The column that holds each part of a row."""
+
+    unsupported: ClassVar = ("context", "choices")
+
+    prompt: str
+    answer: str
+    corrupted_prompt: str | None = None
+    corrupted_answer: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class CorruptionSection:
+    strategy: str = attrs.field(validator=is_offered(Corruption))
+    config: dict[str, Any] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True)
+class TaskFile:
+    unsupported: ClassVar = ("prompt_template",)
+
+    name: str
+    description: str = ""
+    source: dict[str, Any]
+    schema: Schema
+    corruption: CorruptionSection | None = None
+    metric: str = attrs.field(default="logit_diff", validator=is_offered(Metric))
+    chat_template_mode: ChatMode = "auto"
+    prepend_bos: bool = True
+    reply_prefix: str = ""
+    unequal_lengths: Literal["align", "drop", "error"] = "align"
+
+
+@attrs.frozen
+class SourceRows:
+    """Reads a source afresh each time that it is called."""
+
+    source: Source
+    options: Any
+    schema: Schema
+    folder: Path
+
+    def __call__(self, context: Context | None = None) -> Iterator[Row]:
+        mapped = {part: name for part, name in attrs.asdict(self.schema).items() if name}
+        # Columns that are simply named after a part need no mapping.
+        unmapped = {part: part for part in SCHEMA_ALIASES.values() if part not in mapped}
+        request = Request(self.folder, tuple(mapped.values()), tuple(unmapped))
+        columns = mapped | unmapped
+        for record in self.source.load()(self.options, request):
+            cells: dict[str, Any] = {part: record.cells.get(name) for part, name in columns.items()}
+            yield Row(**cells, line=record.line)
+
+
+def _read_source(document: Document, key: str) -> tuple[Source, Any] | None:
+    values = document.values.get(key)
+    if not isinstance(values, Mapping):
+        return None  # reported with the file's other keys
+    options = dict(values)
+    with document.at(key, "type"):
+        if not (kind := options.pop("type", None)):
+            raise InputError(f"required; choose from: {', '.join(registry().names(Source))}")
+        source = registry().find(Source, str(kind).lower())
+        if "path_or_id" in options:
+            own_key = "path" if "path" in attrs.fields_dict(source.options) else "dataset_id"
+            options.setdefault(own_key, options.pop("path_or_id"))
+        return source, document.read(source.options, options, key)
+    return None
+
+
+def _read_strategy(document: Document) -> Strategy | None:
+    values = document.values.get("corruption")
+    if not isinstance(values, Mapping) or values.get("strategy") not in registry().names(
+        Corruption
+    ):
+        return None  # absent, or reported with the file's other keys
+    offer = registry().find(Corruption, values["strategy"])
+    options = document.read(offer.options, values.get("config") or {}, "corruption", "config")
+    return Strategy(offer.name, options)
+
+
+def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
+    """Check a task file and the first rows of its data."""
+    document = Document(path, "The task")
+    if isinstance(schema := document.values.get("schema"), dict):
+        for alias, key in SCHEMA_ALIASES.items():
+            if alias in schema and key not in schema:
+                schema[key] = schema.pop(alias)
+    file = document.read(TaskFile, document.values)
+    source, strategy = _read_source(document, "source"), _read_strategy(document)
+    document.finish()
+    assert file and source
+    rows = SourceRows(*source, file.schema, document.folder.absolute())
+    origin = getattr(source[1], "path", None) or getattr(source[1], "dataset_id", file.name)
+    with document.at("source"):
+        if not (first := list(itertools.islice(rows(), 1000))):
+            raise InputError(f"{origin} has no rows")
+    document.finish()
+    return Task(
+        name=file.name,
+        rows=rows,
+        paired=any(row.corrupted_prompt is not None for row in first),
+        corruption=strategy,
+        metric=file.metric,
+        chat_template_mode=file.chat_template_mode,
+        prepend_bos=file.prepend_bos,
+        reply_prefix=file.reply_prefix,
+        unequal_lengths=file.unequal_lengths,
+        origin=str(origin),
+        file=None if isinstance(path, Mapping) else Path(path).resolve(),
+    )

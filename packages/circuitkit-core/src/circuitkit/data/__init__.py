@@ -1,0 +1,1 @@
+"""From a task's rows of text to examples in tokens."""

@@ -1,0 +1,90 @@
+"""Draw a seeded sample from rows that are read once and never all held."""
+
+import hashlib
+import heapq
+import random
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import attrs
+
+from circuitkit.data.task import Row
+
+LINES_NAMED = 5
+
+
+def row_key(row: Row) -> str:
+    """Identifies a row by its prompt, so that it is known again in another file or order."""
+    return hashlib.blake2b(row.prompt.strip().encode(errors="replace"), digest_size=8).hexdigest()
+
+
+class LeftOut:
+    """The rows that cannot be used, counted by reason."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.lines: dict[str, list[int]] = defaultdict(list)
+
+    def add(self, row: Row, reason: str) -> None:
+        self.counts[reason] += 1
+        self.lines[reason] = sorted([*self.lines[reason], row.line])[:LINES_NAMED]
+
+    def __str__(self) -> str:
+        parts = []
+        for reason, count in self.counts.most_common():
+            lines = ", ".join(map(str, self.lines[reason])) + ", ..." * (count > LINES_NAMED)
+            parts.append(f"{count:,} with {reason} (line{'s' * (count > 1)} {lines})")
+        return "; ".join(parts)
+
+
+def text_fault(row: Row, needs_foil: bool) -> str | None:
+    """Why a row cannot be used, as far as its text shows."""
+    cells = (
+        row.prompt,
+        row.answer,
+        row.corrupted_prompt,
+        row.corrupted_answer if needs_foil else None,
+    )
+    if any(cell is not None and not cell.strip(" ") for cell in cells):
+        return "an empty cell"
+    if row.prompt == row.corrupted_prompt:
+        return "identical prompts"
+    if needs_foil and row.answer.strip(" ") == (row.corrupted_answer or "").strip(" "):
+        return "the answer equal to the foil"
+    return None
+
+
+@attrs.define
+class Pool:
+    """Candidate rows in the order that they are tried, and a count of all that were read."""
+
+    rows: list[Row] = attrs.Factory(list)
+    total: int = 0
+    seen: int = 0
+    """Rows passed over because their prompt is among the excluded."""
+    left_out: LeftOut = attrs.Factory(LeftOut)
+
+    @classmethod
+    def draw(
+        cls,
+        rows: Iterable[Row],
+        size: int,
+        seed: int | None,
+        needs_foil: bool,
+        exclude: Collection[str] = (),
+    ) -> "Pool":
+        """Up to `size` rows in a seeded order or, with no seed, the first ones."""
+        pool, draws = cls(), random.Random(seed)
+
+        def candidates() -> Iterator[tuple[float, int, Row]]:
+            for pool.total, row in enumerate(rows, 1):
+                row = row if row.line else attrs.evolve(row, line=pool.total)
+                if fault := text_fault(row, needs_foil):
+                    pool.left_out.add(row, fault)
+                elif exclude and row_key(row) in exclude:
+                    pool.seen += 1
+                else:
+                    yield (0 if seed is None else draws.random()), pool.total, row
+
+        pool.rows = [row for *_, row in heapq.nsmallest(size, candidates())]
+        return pool

@@ -1,0 +1,123 @@
+"""The main job: a config in, a circuit out."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit import __version__
+from circuitkit.circuit import Circuit, Provenance
+from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
+from circuitkit.config.document import plain
+from circuitkit.data.preparing import Sample, prepare
+from circuitkit.engine.checks import settle_precision
+from circuitkit.engine.experiment import Experiment
+from circuitkit.engine.model import Model
+from circuitkit.engine.products import dtype_name
+from circuitkit.errors import InputError
+from circuitkit.files import check_writable
+from circuitkit.hookspecs import Metric
+from circuitkit.loading import load_model
+from circuitkit.monitor import Monitor
+from circuitkit.performance import measure_performance
+from circuitkit.plugins import registry
+
+
+def set_up(request: Discovery, model: Model, monitor: Monitor) -> tuple[Sample, Experiment]:
+    """The rows that a request asks for, and the experiment that its algorithm is given."""
+    settings, data = request.settings, request.settings.data_params
+    sample = prepare(
+        request.task, model, data.num_examples, monitor, seed=settings.seed, shuffle=data.shuffle
+    )
+    experiment = Experiment(
+        model,
+        sample.examples,
+        registry().find(Metric, request.task.metric).load(),
+        level=settings.granularity,
+        intervention=settings.intervention,
+        batch_size=settings.largest_batch,
+        seed=settings.seed,
+        monitor=monitor,
+    )
+    settle_precision(experiment)
+    return sample, experiment
+
+
+def _score(request: Discovery, experiment: Experiment) -> Tensor:
+    name, graph = request.algorithm.name, experiment.graph
+    scores = torch.as_tensor(request.algorithm.load()(experiment, request.options))
+    if scores.shape != (graph.size,):
+        raise InputError(
+            f"The algorithm '{name}' returned scores of shape {tuple(scores.shape)} for "
+            f"{graph.size} {graph.noun}. Report this to its plugin's authors."
+        )
+    if not scores.isfinite().all():
+        lower = experiment.model.precision != torch.float32
+        advice = (
+            "Set the precision to float32."
+            if lower
+            else "Check the model's weights and the metric."
+        )
+        raise InputError(
+            f"'{name}' gave scores that are not finite, so nothing was saved. {advice}"
+        )
+    if not scores.any():
+        raise InputError(
+            f"'{name}' gave every component a score of zero, so nothing was saved. Check that the "
+            f"metric '{request.task.metric}' responds to the prompts under these settings."
+        )
+    return scores.detach().float().cpu().clone()
+
+
+@torch.inference_mode(False)
+def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
+    """Run a checked request on a loaded model. Writes nothing."""
+    for note in request.notes:
+        monitor.note(note)
+    sample, experiment = set_up(request, model, monitor)
+    scores = _score(request, experiment)
+    performance = measure_performance(experiment, request.task.metric, sample.encoder.chat)
+    libraries = {name: version(name) for name in ("torch", "transformers", "nnsight")}
+    provenance = Provenance(
+        model=model.name,
+        task=request.task.name,
+        algorithm=request.algorithm.name,
+        config=request.resolved(),
+        precision=dtype_name(model.precision),
+        model_fingerprint=model.fingerprint,
+        data_fingerprint=sample.fingerprint,
+        lines=[row.line for row in sample.rows],
+        row_keys=sample.keys,
+        performance=plain(performance),
+        notes=list(monitor.notes),
+        versions={"circuitkit": __version__, **libraries},
+    )
+    graph, pruning = experiment.graph, request.pruning
+    mask = graph.select(scores, pruning.target_sparsity, pruning.scope)
+    return Circuit(graph=graph, values=scores, mask=mask, pruning=pruning, provenance=provenance)
+
+
+def discover_circuit(
+    config: ConfigLike | Discovery,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    monitor: Monitor | None = None,
+) -> Circuit:
+    """Find a circuit, and write it to the config's `output_path`.
+
+    Args:
+        config: a discovery config, as a dict or the path of a YAML file.
+        overrides: values for dotted keys, such as `{"discovery.level": "edge"}`.
+        model: a loaded Hugging Face model to use in place of `model.name`. It is not changed.
+        tokenizer: likewise.
+        monitor: receives notes and progress. By default, notes go to the `circuitkit` logger.
+    """
+    request = config if isinstance(config, Discovery) else read_discovery(config, overrides)
+    monitor = monitor or Monitor()
+    check_writable(request.output_path)
+    loaded = load_model(request.model, monitor, model, tokenizer)
+    return find_circuit(request, loaded, monitor).save(request.output_path)

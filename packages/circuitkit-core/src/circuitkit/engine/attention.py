@@ -1,0 +1,82 @@
+"""The attention function that stock modules call in place of their own."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from circuitkit.engine.packing import Packing
+
+IMPLEMENTATION = "circuitkit"
+
+Past = dict[int, tuple[Tensor, Tensor]]
+"""For each layer, the [1, token, kv head, d_head] keys and values of the shared starts."""
+
+
+@attrs.frozen
+class AttentionPlan:
+    """Travels to `packed_attention` as a keyword of the model's forward."""
+
+    packing: Packing
+    past: Past
+    fills_past: bool = False
+    """Whether this pass runs the shared starts, which are their own context."""
+
+
+def _gather(values: Tensor, index: Tensor) -> Tensor:
+    """[copy, token, head, d_head] by [tile, slot] -> [copy, tile, slot, head, d_head]."""
+    return values.index_select(1, index.flatten()).unflatten(1, index.shape)
+
+
+def _tile(live: Tensor, past: Tensor | None, packing: Packing) -> Tensor:
+    """-> [copy × tile, head, context slot + own slot, d_head]"""
+    tiled = _gather(live, packing.own)
+    if past is not None:
+        context = _gather(past, packing.context)
+        if (repeats := live.shape[2] // past.shape[2]) > 1:
+            context = context.repeat_interleave(repeats, 3)
+        tiled = torch.cat([context.expand(len(live), -1, -1, -1, -1), tiled], 2)
+    return tiled.flatten(0, 1).transpose(1, 2)
+
+
+def packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    plan: AttentionPlan,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[copy, head, token, d_head] -> [copy, token, head, d_head], each prompt on its own."""
+    packing, copies = plan.packing, len(query)
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    if plan.fills_past:
+        # Copies, because a view would keep a fused projection's whole output alive.
+        plan.past[module.layer_idx] = key.contiguous(), value.contiguous()
+    past_key, past_value = plan.past.get(module.layer_idx, (None, None))
+    query = _tile(query, None, packing)
+    key, value = _tile(key, past_key, packing), _tile(value, past_value, packing)
+    bias = packing.bias(sliding_window)
+    bias = bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
+    groups = query.shape[1] // key.shape[1]
+    if softcap is None:
+        mixed = nn.functional.scaled_dot_product_attention(
+            query, key, value, bias, scale=scaling, enable_gqa=groups > 1
+        )
+    else:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        scores = softcap * torch.tanh(query @ key.mT * (scaling / softcap))
+        mixed = (scores + bias).softmax(-1) @ value
+    mixed = mixed.transpose(1, 2).unflatten(0, (copies, -1)).flatten(1, 2)
+    return mixed.index_select(1, packing.slots), None
+
+
+# No mask function goes with it: transformers would guess the prompts' boundaries, wrongly.
+AttentionInterface.register(IMPLEMENTATION, packed_attention)

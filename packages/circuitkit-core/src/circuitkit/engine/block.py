@@ -1,0 +1,118 @@
+"""One transformer block under the names that the engine uses for every family."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit.engine.norm import Norm
+from circuitkit.engine.products import Projection, product
+from circuitkit.hookspecs import Family
+
+
+class Block:
+    """Holds nnsight envoys, whose `input` and `output` can be read and set during a pass."""
+
+    def __init__(self, index: int, envoy: Any, family: Family, heads: int) -> None:
+        self.index, self.heads, self.interleaved = index, heads, family.interleaved
+        self.whole = envoy
+        self.attention_norm = envoy.get(family.attention_norm)
+        self.attention = envoy.get(family.attention)
+        self.qkv = [envoy.get(path) for path in family.qkv]
+        self.attention_out = envoy.get(family.attention_out)
+        self.mlp_norm = envoy.get(family.mlp_norm)
+        self.mlp = envoy.get(family.mlp)
+        self.mlp_out = envoy.get(family.mlp_out)
+        self.mlp_end = envoy.get(family.mlp_post_norm or family.mlp)
+        """The module whose output is what the MLP adds to the residual stream."""
+
+        self.w_o: Projection = self.attention_out._module
+        self.w_down: Projection = self.mlp_out._module
+        self.d_model, width = self.w_o.source.shape
+        self.d_head = width // heads
+        self.kv_heads = (sum(len(part.source) for part in self._w_qkv) - width) // 2 // self.d_head
+        self.norm = self._formula(family.attention_norm)
+        self.heads_post_norm = self._optional_formula(family.attention_post_norm)
+        self.mlp_post_norm = self._optional_formula(family.mlp_post_norm)
+
+    def _formula(self, path: str) -> Norm:
+        return Norm.of(self.whole.get(path), self.d_model, self.w_o.source.device)
+
+    def _optional_formula(self, path: str | None) -> Norm | None:
+        return self._formula(path) if path else None
+
+    @property
+    def _w_qkv(self) -> list[Projection]:
+        return [envoy._module for envoy in self.qkv]
+
+    @cached_property
+    def positionwise(self) -> list[Projection]:
+        """The projections whose output at one token matters to no other token of this block."""
+        queries = self._w_qkv[:1] if len(self.qkv) == 3 else []
+        in_mlp = [part for part in self.mlp._module.modules() if isinstance(part, Projection)]
+        return [*queries, self.w_o, *in_mlp]
+
+    def expect_kv_heads(self, count: int) -> None:
+        """Phi-3 slices its fused projection by this attribute; the others read the shapes."""
+        self.attention._module.num_key_value_heads = count
+
+    def split(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The projections' [..., width] outputs as q, k and v, each [..., head, d_head]."""
+        parts = [output.unflatten(-1, (-1, self.d_head)) for output in outputs]
+        if len(parts) != 1:
+            return parts
+        if self.interleaved:
+            return list(parts[0].unflatten(-2, (-1, 3)).unbind(-2))
+        kv_heads = (parts[0].shape[-2] - self.heads) // 2
+        return list(parts[0].split([self.heads, kv_heads, kv_heads], -2))
+
+    def widen(self, part: Tensor) -> Tensor:
+        """[..., kv head, d_head] -> one for each query head."""
+        repeats = self.heads // part.shape[-2]
+        return part if repeats == 1 else part.repeat_interleave(repeats, -2)
+
+    def per_destination(self, outputs: Sequence[Tensor]) -> Tensor:
+        """The projections' outputs as [..., destination, d_head]: all q, then all k, then all v."""
+        return torch.cat([self.widen(part) for part in self.split(outputs)], -2)
+
+    def per_projection(self, values: Tensor) -> list[Tensor]:
+        """The inverse of `per_destination`, with keys and values left wide."""
+        if len(self.qkv) == 3:
+            return list(values.flatten(-2).chunk(3, -1))
+        if self.interleaved:
+            values = values.unflatten(-2, (3, -1)).transpose(-2, -3).flatten(-3, -2)
+        return [values.flatten(-2)]
+
+    def destination_weights(self) -> tuple[Tensor, Tensor]:
+        """float32 [destination, d_head, d_model] weights and [destination, d_head] biases."""
+        parts = self.split([part.weight.T for part in self._w_qkv])
+        weights = [part.permute(1, 2, 0) for part in parts]
+        weights = [w.repeat_interleave(self.heads // len(w), 0) for w in weights]
+        biases = [
+            self.norm.gain.new_zeros(len(part.source)) if part.bias is None else part.bias
+            for part in self._w_qkv
+        ]
+        return torch.cat(weights).float(), self.per_destination(biases)
+
+    @cached_property
+    def qkv_offset(self) -> Tensor:
+        """[destination, d_head] What the norm's bias and the projections' own contribute."""
+        bias = self.norm.bias[None]
+        outputs = [product(bias, part.source.float(), part.bias) for part in self._w_qkv]
+        return self.per_destination(outputs)[0]
+
+    def head_weights(self) -> Tensor:
+        """float32 [head, d_head, d_model] Each head's slice of W_O."""
+        return self.w_o.weight.T.float().unflatten(0, (self.heads, self.d_head))
+
+    def heads_write(self, heads: Tensor) -> Tensor:
+        """[..., head × d_head] -> what the heads together add to the residual stream."""
+        summed = self.w_o.project(heads)
+        return self.heads_post_norm(summed) if self.heads_post_norm else summed
+
+    def neurons_write(self, hidden: Tensor) -> Tensor:
+        """[..., d_mlp] -> what the MLP adds to the residual stream."""
+        summed = self.w_down.project(hidden)
+        return self.mlp_post_norm(summed) if self.mlp_post_norm else summed

@@ -1,0 +1,136 @@
+"""A loaded model, ready to run packed tokens."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import nnsight
+import torch
+from torch import Tensor
+
+from circuitkit.engine.attention import IMPLEMENTATION, AttentionPlan
+from circuitkit.engine.block import Block
+from circuitkit.engine.products import Projection
+from circuitkit.engine.readout import Unembedding
+from circuitkit.engine.twin import make_twin
+from circuitkit.engine.walk import Activations, Walk, heads_site, mlp_site
+from circuitkit.graph import Shape
+from circuitkit.hookspecs import Family
+
+MAX_PROMPT_TOKENS = 8192
+
+
+class Model:
+    """A stock causal language model and its tokenizer. The stock model is only ever read."""
+
+    def __init__(
+        self, name: str, stock: Any, tokenizer: Any, family: Family, device: torch.device
+    ) -> None:
+        self.name, self.stock, self.tokenizer = name, stock, tokenizer
+        self.family, self.device = family, device
+        self.twin = make_twin(stock, device)
+        config = self.twin.config
+        config._attn_implementation = IMPLEMENTATION
+        self.envoy = nnsight.NNsight(self.twin)
+        self._body = self.envoy.get(stock.base_model_prefix)
+        self.blocks = [
+            Block(index, envoy, family, config.num_attention_heads)
+            for index, envoy in enumerate(self._body.get(family.blocks))
+        ]
+        self.final_norm = self._body.get(family.final_norm)
+        cap = getattr(config, family.logit_cap_key) if family.logit_cap_key else None
+        self.unembedding = Unembedding(self.twin.get_output_embeddings(), cap)
+        first = self.blocks[0]
+        self.shape = Shape(
+            layers=len(self.blocks),
+            heads=first.heads,
+            d_model=first.d_model,
+            d_head=first.d_head,
+            d_mlp=first.w_down.source.shape[1],
+            parallel=bool(family.parallel_key and getattr(config, family.parallel_key)),
+        )
+        self._projections = [
+            module for module in self._body._module.modules() if isinstance(module, Projection)
+        ]
+        self.precision = torch.float32
+
+    @cached_property
+    def context(self) -> int:
+        """The most tokens that a prompt may have."""
+        config = self.twin.config
+        rope = getattr(config, "rope_parameters", None) or {}
+        # Past this length LongRoPE rescales a whole pass, so a row would depend on its batch.
+        if rope.get("rope_type") == "longrope":
+            return min(rope["original_max_position_embeddings"], MAX_PROMPT_TOKENS)
+        return min(config.max_position_embeddings, MAX_PROMPT_TOKENS)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of a sample of every weight, the same at any precision."""
+        digest = hashlib.sha256()
+        for weight in self.stock.parameters():
+            values = weight.detach().flatten()
+            sample = values[:: max(1, len(values) // 509) | 1].bfloat16().float()
+            digest.update(sample.cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def set_precision(self, precision: torch.dtype) -> None:
+        """Choose the dtype of the blocks' large products. All else stays float32."""
+        self.precision = precision
+        for projection in self._projections:
+            if projection.cast is None or projection.cast.dtype != precision:
+                projection.cast = projection.source.to(precision)
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        """Run in float32 for a moment, without holding a float32 copy of the weights."""
+        casts = [projection.cast for projection in self._projections]
+        for projection in self._projections:
+            projection.cast = None
+        try:
+            yield
+        finally:
+            for projection, cast in zip(self._projections, casts, strict=True):
+                projection.cast = cast
+
+    def prepare(self, walk: Walk, needed: Tensor | None) -> None:
+        """Set up for a pass whose last layer computes only the `needed` tokens, or all."""
+        for block in self.blocks:
+            block.expect_kv_heads(block.heads if walk.wide else block.kv_heads)
+        for projection in self.blocks[-1].positionwise:
+            projection.needed = needed
+
+    def run(
+        self, walk: Walk, plan: AttentionPlan, copies: int = 1, everywhere: bool = False
+    ) -> Tensor:
+        """One pass, with `walk` alongside. Returns [copy, read, d_model] after the final norm.
+
+        Unless `everywhere`, the last layer's activations are right only at the tokens read.
+        """
+        packing = plan.packing
+        self.prepare(walk, None if everywhere else packing.reads)
+        with self._body.trace(
+            input_ids=packing.tokens.expand(copies, -1),
+            position_ids=packing.positions[None],
+            use_cache=False,
+            plan=plan,
+        ):
+            walk(self.blocks, self.final_norm)
+        return walk.output.index_select(1, packing.reads)
+
+    def position_embedding(self, positions: Tensor) -> Tensor:
+        """[token] -> the part of the first block's input that belongs to no node."""
+        if self.family.position_embedding is None:
+            return torch.zeros((), device=self.device)
+        return self._body.get(self.family.position_embedding)(positions)
+
+    def streams(self, activations: Activations, neurons: bool) -> list[Tensor]:
+        """The [token, d_model] residual stream after each site, summed from the sites' values."""
+        streams = [activations[0]]
+        for block in self.blocks:
+            streams.append(streams[-1] + block.heads_write(activations[heads_site(block)]))
+            mlp = activations[mlp_site(block)]
+            streams.append(streams[-1] + (block.neurons_write(mlp) if neurons else mlp))
+        return streams

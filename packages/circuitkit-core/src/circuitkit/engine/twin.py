@@ -1,0 +1,60 @@
+"""A second module tree over a model's weights, which the engine is free to change.
+
+The user's model is never touched, so there is nothing to undo after a run or an error. The twin
+keeps the stock classes, except for linear layers and one slow activation.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from circuitkit.engine.products import Projection
+from circuitkit.errors import InputError
+
+
+def make_twin(model: Any, device: torch.device) -> Any:
+    """Frozen and in eval mode. All but the linear layers' weights are float32."""
+    config = copy.deepcopy(model.config)
+    converted: dict[int, Tensor] = {}
+
+    def convert(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        if id(tensor) not in converted:  # tied weights stay tied
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            converted[id(tensor)] = tensor.detach().to(device, dtype)
+        return converted[id(tensor)]
+
+    def mirror(module: Any) -> nn.Module:
+        twin: Any
+        if type(module) in (nn.Linear, Conv1D):
+            is_unembedding = module is model.get_output_embeddings()
+            weight = convert(module.weight) if is_unembedding else module.weight.detach().to(device)
+            twin = Projection(weight.T if type(module) is Conv1D else weight, convert(module.bias))
+        elif isinstance(module, nn.Linear):
+            raise InputError(
+                f"The model has {type(module).__name__} layers. Load it without quantization, "
+                "and merge any adapter into its weights."
+            )
+        elif type(module) is NewGELUActivation:
+            twin = nn.GELU("tanh")  # the same function in one step
+        else:
+            twin = copy.copy(module)
+            # What nnsight and accelerate leave on a module is bound to the original.
+            for name in ("forward", "__nnsight__", "_hf_hook", "_old_forward"):
+                vars(twin).pop(name, None)
+            twin._parameters = {k: convert(v) for k, v in module._parameters.items()}
+            twin._buffers = {k: convert(v) for k, v in module._buffers.items()}
+            twin._modules = {k: mirror(v) for k, v in module.named_children()}
+            if vars(twin).get("config") is model.config:
+                twin.config = config
+        for name, hooks in vars(module).items():
+            if name.startswith("_forward_"):
+                vars(twin)[name] = copy.copy(hooks)
+        return twin
+
+    return mirror(model).eval()

@@ -1,0 +1,21 @@
+"""The one error that is meant to be shown to users, and helpers for wording it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A fault in what the user gave. The message names the cause and the way out."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The nearest known name or, when none is near, all of them."""
+    choices = sorted(known)
+    if nearest := get_close_matches(name.lower(), choices, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from: {', '.join(choices)}" if choices else "there are none to choose from"
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to what fits in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

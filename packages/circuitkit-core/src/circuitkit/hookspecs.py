@@ -1,0 +1,175 @@
+"""What a plugin can offer. Everything here can be listed and validated without torch."""
+
+import pkgutil
+from typing import Any, ClassVar, Literal, get_args
+
+import attrs
+import pluggy
+
+from circuitkit.errors import InputError, first_line
+
+hookspec = pluggy.HookspecMarker("circuitkit")
+hookimpl = pluggy.HookimplMarker("circuitkit")
+
+Level = Literal["node", "neuron", "edge"]
+Scope = Literal["heads", "mlp", "both"]
+Intervention = Literal["patching", "zero", "mean", "mean-positional"]
+
+
+@attrs.frozen
+class NoOptions:
+    """The options of a plugin that takes none."""
+
+
+@attrs.frozen
+class Offer:
+    """Something that users choose by name."""
+
+    hook: ClassVar[str]
+    noun: ClassVar[str]
+
+    name: str
+    summary: str = attrs.field(default="", kw_only=True)
+    aliases: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+
+
+@attrs.frozen
+class Provider(Offer):
+    """An offer whose code is imported only when it is chosen."""
+
+    target: str
+    """Where the code is, as "module:attribute"."""
+    options: type = attrs.field(default=NoOptions, kw_only=True)
+    """An attrs class. Its fields are the keys that users may set."""
+
+    def load(self) -> Any:
+        try:
+            return pkgutil.resolve_name(self.target)
+        except Exception as error:
+            raise InputError(
+                f"The {self.noun} '{self.name}' cannot be loaded from {self.target}: "
+                f"{first_line(error)}. Repair or reinstall its plugin."
+            ) from error
+
+
+@attrs.frozen(kw_only=True)
+class Algorithm(Provider):
+    """Target: `(experiment, options) -> Tensor`, one score for each component of the graph."""
+
+    hook = "circuitkit_algorithms"
+    noun = "algorithm"
+
+    levels: tuple[Level, ...] = get_args(Level)
+    interventions: tuple[Intervention, ...] = get_args(Intervention)
+    needs_pairs: bool = False
+    """Whether it needs corrupted prompts even when the intervention does not."""
+    gradients: Literal["none", "clean", "path"] = "none"
+    """Where it differentiates the metric: nowhere, on the clean run alone, or elsewhere too."""
+
+
+@attrs.frozen
+class Corruption(Provider):
+    """Target: a class built from `(options, context)`, with `corrupt(row) -> Row | None`."""
+
+    hook = "circuitkit_corruptions"
+    noun = "corruption strategy"
+
+
+@attrs.frozen
+class Source(Provider):
+    """Target: `(options, request) -> Iterable[Record]`."""
+
+    hook = "circuitkit_sources"
+    noun = "source type"
+
+
+@attrs.frozen
+class NamedTask(Provider):
+    """Target: a `Task`, or the `Path` of a task file."""
+
+    hook = "circuitkit_tasks"
+    noun = "task"
+
+
+@attrs.frozen(kw_only=True)
+class Metric(Provider):
+    """Target: `(readout) -> Tensor[copy, read]`, where higher is better."""
+
+    hook = "circuitkit_metrics"
+    noun = "metric"
+
+    reads: Literal["contrast", "first", "answer"] = "contrast"
+    """The first token where answer and foil differ, the answer's first token, or all of its."""
+    differentiable: bool = True
+    flat_at_clean: bool = False
+    """Whether its gradient is zero on the clean run, as a divergence from that run is."""
+
+
+@attrs.frozen(kw_only=True)
+class Family(Offer):
+    """Where the parts of one `config.model_type` are. The defaults describe Llama.
+
+    The first three paths start at the base model, and the others at a block.
+    """
+
+    hook = "circuitkit_families"
+    noun = "model family"
+
+    blocks: str = "layers"
+    final_norm: str = "norm"
+    position_embedding: str | None = None
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three projections, or one that is fused."""
+    interleaved: bool = False
+    """Whether a fused projection runs q, k, v head by head, not all queries first."""
+    attention_out: str = "self_attn.o_proj"
+    attention_post_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    mlp_out: str = "mlp.down_proj"
+    mlp_post_norm: str | None = None
+    parallel_key: str | None = None
+    """The config key that is true when a block's MLP does not read the block's heads."""
+    logit_cap_key: str | None = None
+    """The config key that holds the soft cap on logits."""
+
+
+KINDS: tuple[type[Offer], ...] = (Algorithm, Corruption, Source, NamedTask, Metric, Family)
+
+
+@hookspec
+def circuitkit_algorithms() -> list[Algorithm]:
+    """Return the discovery algorithms that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_corruptions() -> list[Corruption]:
+    """Return the corruption strategies that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_sources() -> list[Source]:
+    """Return the source types that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_tasks() -> list[NamedTask]:
+    """Return the tasks that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_metrics() -> list[Metric]:
+    """Return the metrics that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_families() -> list[Family]:
+    """Return the model families that this plugin offers."""
+    return []

@@ -1,0 +1,28 @@
+"""The built-in metrics. Each returns [copy, read], and higher is better."""
+
+from torch import Tensor
+
+from circuitkit import Readout
+
+
+def logit_diff(readout: Readout) -> Tensor:
+    """For sets of answers and foils, the log of the ratio of their probabilities."""
+    return readout.right() - readout.wrong()
+
+
+def prob_diff(readout: Readout) -> Tensor:
+    total = readout.logits().logsumexp(-1)
+    return (readout.right() - total).exp() - (readout.wrong() - total).exp()
+
+
+def logprob(readout: Readout) -> Tensor:
+    return readout.right() - readout.logits().logsumexp(-1)
+
+
+def negative_kl(readout: Readout) -> Tensor:
+    clean = readout.clean_logits().log_softmax(-1)
+    return (clean.exp() * (readout.logits().log_softmax(-1) - clean)).sum(-1)
+
+
+def accuracy(readout: Readout) -> Tensor:
+    return (logit_diff(readout) > 0).float()

@@ -1,0 +1,65 @@
+"""What the file readers share."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from circuitkit import InputError, Request
+
+MAX_FILE_BYTES = 4 * 2**30
+MAX_LINE_CHARACTERS = 2**20
+
+
+def _is_encoding(_: Any, __: Any, name: str) -> None:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"no encoding is named '{name}'; try utf-8, utf-16 or cp1252") from None
+
+
+@attrs.frozen(kw_only=True)
+class FileOptions:
+    path: str
+    encoding: str = attrs.field(default="utf-8", validator=_is_encoding)
+    split: str | None = None
+    """Means nothing for a file. Task files of the other CircuitKit carry it."""
+
+
+def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
+    path, name = request.folder / Path(options.path).expanduser(), options.path
+    encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
+    not_text = InputError(
+        f"{name} is not {options.encoding} text. Save it as UTF-8, or set source.encoding "
+        "(utf-16 for Excel's Unicode text, cp1252 for its plain CSV)"
+    )
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{name} is over the 4 GiB limit; take a part of it")
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(
+                iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1
+            ):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{name}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters"
+                    )
+                if "\0" in line:
+                    raise not_text
+                yield line
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. The path is relative to the task file"
+        ) from None
+    except UnicodeError:
+        raise not_text from None
+
+
+def as_text(value: Any) -> str:
+    """A typed value as a cell. Null is an empty cell, and a list or object stays JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
