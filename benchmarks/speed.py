@@ -67,7 +67,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     print(
-        "| `eap-ig` | precision | seconds | float32 floor | × floor | × node | peak GB |\n|---|---|---|---|---|---|---|"
+        "| `eap-ig` | precision | seconds | float32 floor | × floor | × node | peak GB "
+        "|\n|---|---|---|---|---|---|---|"
     )
     for precision in ("float32", "bfloat16"):
         results = {}
@@ -78,7 +79,8 @@ def main() -> None:
                 )
             results[level] = taken = result["time"]
             print(
-                f"| {level} | {precision} | {taken:.2f} | {result['floor']:.2f} | {taken / result['floor']:.2f} "
+                f"| {level} | {precision} | {taken:.2f} | {result['floor']:.2f} | "
+                f"{taken / result['floor']:.2f} "
                 f"| {taken / results['node']:.2f} | {result['peak'] / 1e9:.2f} |",
                 flush=True,
             )

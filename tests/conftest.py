@@ -1,7 +1,7 @@
 import pytest
-import tiny
 from hypothesis import settings
 
+import tiny
 from circuitkit import discover_circuit
 
 settings.register_profile(

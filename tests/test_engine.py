@@ -5,18 +5,18 @@ import gc
 
 import attrs
 import pytest
-import tiny
 import torch
-from helpers import assert_close
-from naive import Naive
 
+import tiny
 from circuitkit import Experiment, InputError, Point
 from circuitkit.engine import edge_scores
-from circuitkit.engine.model import Model
 from circuitkit.engine.checks import check_family
+from circuitkit.engine.model import Model
 from circuitkit_algos.eap import eap, eap_ig
 from circuitkit_algos.options import Integration
 from circuitkit_tasks import metrics
+from helpers import assert_close
+from naive import Naive
 
 LEVELS = ["node", "neuron", "coordinate", "edge"]
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)

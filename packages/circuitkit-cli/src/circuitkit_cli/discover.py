@@ -110,7 +110,9 @@ def _discover(
 
 def _named(name: str) -> click.Command:
     parameters = list(reversed(_discover.__click_params__))  # type: ignore[attr-defined]
-    return click.RichCommand(name, callback=_discover, params=parameters, help=_discover.__doc__)
+    return click.RichCommand(
+        name=name, callback=_discover, params=parameters, help=_discover.__doc__
+    )
 
 
 COMMANDS = [_named("discover"), _named("discover-yaml")]

@@ -76,7 +76,8 @@ def show_circuit(circuit: "Circuit", top: int = 10) -> None:
     origin, graph = circuit.provenance, circuit.graph
     details = f", {len(origin.lines):,} rows, {origin.precision}" if origin.lines else ""
     say(
-        f"{circuit.algorithm} on {circuit.model_name}: task {circuit.task}, {circuit.level} level{details}"
+        f"{circuit.algorithm} on {circuit.model_name}: task {circuit.task}, {circuit.level} "
+        f"level{details}"
     )
     if result := origin.performance:
         parts = [f"{result['metric']} {result['clean']:.3f}"]

@@ -101,11 +101,9 @@ class Discovery:
 
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in, which gives this same request when read."""
-        task = str(self.task.file or self.task.name)
-        settings = attrs.evolve(self.settings, algorithm=self.algorithm.name, task=task)
         return {
             "model": plain(self.model),
-            "discovery": plain(settings) | plain(self.options),
+            "discovery": plain(self.settings) | plain(self.options),
             "pruning": plain(self.pruning),
             "output_path": str(self.output_path),
         }
@@ -219,7 +217,12 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
     mode = settings.chat_template_mode or task.chat_template_mode
     return Discovery(
         model=model,
-        settings=attrs.evolve(settings, chat_template_mode=mode),
+        settings=attrs.evolve(
+            settings,
+            algorithm=algorithm.name,
+            task=str(task.file or task.name),
+            chat_template_mode=mode,
+        ),
         algorithm=algorithm,
         options=options,
         task=attrs.evolve(task, chat_template_mode=mode),

@@ -24,6 +24,7 @@ from circuitkit.plugins import registry
 T = TypeVar("T")
 Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 
+_origin: Callable[[Any], Any] = typing.get_origin
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -87,8 +88,7 @@ def _sequence(value: Any, kind: type) -> Any:
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     items = value if isinstance(value, list | tuple | range) else [value]
-    (item_kind, *_), container = typing.get_args(kind), typing.get_origin(kind)
-    return container(converter.structure(item, item_kind) for item in items)
+    return _origin(kind)(converter.structure(item, typing.get_args(kind)[0]) for item in items)
 
 
 def _mapping(value: Any, kind: type) -> dict[Any, Any]:
@@ -103,7 +103,7 @@ def _field_hook(field: "attrs.Attribute[Any]") -> Callable[[Any, Any], Any]:
     """attrs stops at a class's first failing validator; run per field, they all get a say."""
 
     def structure(value: Any, _: Any) -> Any:
-        result = converter.structure(value, typing.cast(type, field.type))
+        result: Any = converter.structure(value, typing.cast(type, field.type))
         if field.validator:
             with contextlib.suppress(AttributeError):  # it reads other fields, so it waits
                 field.validator(None, field, result)
@@ -131,9 +131,9 @@ converter.register_structure_hook(str, _text)
 converter.register_structure_hook(int, _number)
 converter.register_structure_hook(float, _number)
 converter.register_structure_hook(bool, _truth)
-converter.register_structure_hook_func(lambda t: typing.get_origin(t) is Literal, _choice)
-converter.register_structure_hook_func(lambda t: typing.get_origin(t) in (list, tuple), _sequence)
-converter.register_structure_hook_func(lambda t: typing.get_origin(t) is dict, _mapping)
+converter.register_structure_hook_func(lambda t: _origin(t) is Literal, _choice)
+converter.register_structure_hook_func(lambda t: _origin(t) in (list, tuple), _sequence)
+converter.register_structure_hook_func(lambda t: _origin(t) is dict, _mapping)
 converter.register_structure_hook_factory(attrs.has, _section)
 
 

@@ -66,7 +66,8 @@ class Encoder:
             )
         except Exception as error:  # the template is a program of the model's authors
             raise InputError(
-                f"The model's chat template failed: {first_line(error)}. Set chat_template_mode: off"
+                f"The model's chat template failed: {first_line(error)}. Set chat_template_mode: "
+                "off"
             ) from error
         return chat + self.reply_prefix
 

@@ -119,9 +119,9 @@ def foils_from_answers(
                 )
                 if longer in own[row]:
                     continue  # nor can an answer that begins with the right one be told from it
-                if longer in complete and corrupted - clean > best[row][0]:
-                    if not any(answer[: len(longer)] == longer for answer in own[row]):
-                        best[row] = corrupted - clean, longer
+                begins_own = any(answer[: len(longer)] == longer for answer in own[row])
+                if longer in complete and not begins_own and corrupted - clean > best[row][0]:
+                    best[row] = corrupted - clean, longer
                 if longer in follows and examples[row].length + len(longer) <= model.context:
                     found[row].append((row, longer, clean, corrupted))
         frontier = [

@@ -68,7 +68,8 @@ class _Preparation:
             self.encoder = attrs.evolve(self.encoder, space_answers=spaced)
             choice = "with" if spaced else "without"
             monitor.note(
-                f"Answers typed with no leading space are scored {choice} one, which the model finds likelier."
+                f"Answers typed with no leading space are scored {choice} one, which the model "
+                "finds likelier."
             )
 
     def _describe_prompts(self) -> None:
@@ -111,7 +112,8 @@ class _Preparation:
         if example.is_unequal and self.task.unequal_lengths == "error":
             raise InputError(
                 f"{self.origin}, line {row.line}: the prompts have {len(example.clean)} and "
-                f"{len(example.tokens(True))} tokens; make them equal, or set unequal_lengths to align or drop"
+                f"{len(example.tokens(True))} tokens; make them equal, or set unequal_lengths to "
+                "align or drop"
             )
         return example
 
@@ -203,7 +205,8 @@ def prepare(
         )
     if aligned := sum(example.is_unequal for _, example in chosen):
         monitor.note(
-            f"{aligned:,} of {len(chosen):,} rows have prompts of unequal token length and were aligned."
+            f"{aligned:,} of {len(chosen):,} rows have prompts of unequal token length and were "
+            "aligned."
         )
     chosen.sort(key=lambda pair: pair[0].line)
     return Sample(

@@ -25,20 +25,37 @@ class AttentionPlan:
     """Whether this pass runs the shared starts, which are their own context."""
 
 
-def _gather(values: Tensor, index: Tensor) -> Tensor:
-    """[copy, token, head, d_head] by [tile, slot] -> [copy, tile, slot, head, d_head]."""
-    return values.index_select(1, index.flatten()).unflatten(1, index.shape)
+class _Tile(torch.autograd.Function):
+    """[copy, token, head, d_head] -> [copy, tile × slot, head, d_head], after any past tokens.
+
+    Each live token has one slot that is not padding, so the backward pass is a gather too.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, live: Tensor, past: Tensor | None, index: Tensor, slots: Tensor
+    ) -> Tensor:
+        ctx.slots = slots
+        if past is not None:
+            if (repeats := live.shape[2] // past.shape[2]) > 1:
+                past = past.repeat_interleave(repeats, 2)
+            live = torch.cat([live, past.expand(len(live), -1, -1, -1)], 1)
+        return _pick(live, index.flatten())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _pick(gradient, ctx.slots), None, None, None
 
 
-def _tile(live: Tensor, past: Tensor | None, packing: Packing) -> Tensor:
-    """-> [copy × tile, head, context slot + own slot, d_head]"""
-    tiled = _gather(live, packing.own)
-    if past is not None:
-        context = _gather(past, packing.context)
-        if (repeats := live.shape[2] // past.shape[2]) > 1:
-            context = context.repeat_interleave(repeats, 3)
-        tiled = torch.cat([context.expand(len(live), -1, -1, -1, -1), tiled], 2)
-    return tiled.flatten(0, 1).transpose(1, 2)
+def _pick(values: Tensor, tokens: Tensor) -> Tensor:
+    """Select on the token axis. On a CPU, selecting on a first axis is the fast case."""
+    return values[0].index_select(0, tokens)[None] if len(values) == 1 else values[:, tokens]
+
+
+def _tile(live: Tensor, past: Tensor | None, index: Tensor, slots: Tensor) -> Tensor:
+    """-> [copy × tile, head, slot, d_head]"""
+    tiled = _Tile.apply(live, past, index, slots)
+    return tiled.reshape(-1, index.shape[1], *live.shape[2:]).transpose(1, 2)
 
 
 def packed_attention(
@@ -61,8 +78,9 @@ def packed_attention(
         # Copies, because a view would keep a fused projection's whole output alive.
         plan.past[module.layer_idx] = key.contiguous(), value.contiguous()
     past_key, past_value = plan.past.get(module.layer_idx, (None, None))
-    query = _tile(query, None, packing)
-    key, value = _tile(key, past_key, packing), _tile(value, past_value, packing)
+    query = _tile(query, None, packing.queries, packing.query_slots)
+    key = _tile(key, past_key, packing.keys, packing.key_slots)
+    value = _tile(value, past_value, packing.keys, packing.key_slots)
     bias = packing.bias(sliding_window)
     bias = bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
     groups = query.shape[1] // key.shape[1]
@@ -75,7 +93,7 @@ def packed_attention(
         scores = softcap * torch.tanh(query @ key.mT * (scaling / softcap))
         mixed = (scores + bias).softmax(-1) @ value
     mixed = mixed.transpose(1, 2).unflatten(0, (copies, -1)).flatten(1, 2)
-    return mixed.index_select(1, packing.slots), None
+    return _pick(mixed, packing.query_slots), None
 
 
 # No mask function goes with it: transformers would guess the prompts' boundaries, wrongly.

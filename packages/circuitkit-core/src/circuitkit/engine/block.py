@@ -87,7 +87,7 @@ class Block:
 
     def destination_weights(self) -> tuple[Tensor, Tensor]:
         """float32 [destination, d_head, d_model] weights and [destination, d_head] biases."""
-        parts = self.split([part.weight.T for part in self._w_qkv])
+        parts = self.split([part.source.T for part in self._w_qkv])
         weights = [part.permute(1, 2, 0) for part in parts]
         weights = [w.repeat_interleave(self.heads // len(w), 0) for w in weights]
         biases = [
@@ -105,7 +105,7 @@ class Block:
 
     def head_weights(self) -> Tensor:
         """float32 [head, d_head, d_model] Each head's slice of W_O."""
-        return self.w_o.weight.T.float().unflatten(0, (self.heads, self.d_head))
+        return self.w_o.source.T.float().unflatten(0, (self.heads, self.d_head))
 
     def heads_write(self, heads: Tensor) -> Tensor:
         """[..., head × d_head] -> what the heads together add to the residual stream."""

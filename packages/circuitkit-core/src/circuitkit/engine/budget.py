@@ -9,7 +9,7 @@ from circuitkit.data.example import Example, common_length
 from circuitkit.engine.model import Model
 from circuitkit.graph import Graph
 
-SATURATING_TOKENS = {"cpu": 1024, "cuda": 16384, "mps": 2048}
+SATURATING_TOKENS = {"cpu": 512, "cuda": 16384, "mps": 2048}
 HOST_BYTES = 2**30
 SHARED_TOKEN_COST = 1 / 8
 """A token of a shared start keeps only its keys and values."""

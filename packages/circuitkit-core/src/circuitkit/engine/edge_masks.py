@@ -101,7 +101,7 @@ class EdgeMasking(Walk):
             change = self._rows(value - self.ablated[site]).view(-1, block.heads, block.d_head)
             written = torch.bmm(change.transpose(0, 1)[live], block.head_weights()[live])
             norm = block.heads_post_norm
-            post_norm = norm and (norm, self._rows(block.w_o.project(self.ablated[site])))
+            post_norm = (norm, self._rows(block.w_o.project(self.ablated[site]))) if norm else None
             self._store(written.transpose(0, 1), post_norm)
 
     def _inputs(self, stream: Tensor, gates: Tensor) -> Iterator[Tensor]:

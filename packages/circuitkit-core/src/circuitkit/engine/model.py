@@ -12,7 +12,7 @@ from torch import Tensor
 
 from circuitkit.engine.attention import IMPLEMENTATION, AttentionPlan
 from circuitkit.engine.block import Block
-from circuitkit.engine.products import Projection
+from circuitkit.engine.products import Projection, Weight
 from circuitkit.engine.readout import Unembedding
 from circuitkit.engine.twin import make_twin
 from circuitkit.engine.walk import Activations, Walk, heads_site, mlp_site
@@ -20,6 +20,8 @@ from circuitkit.graph import Shape
 from circuitkit.hookspecs import Family
 
 MAX_PROMPT_TOKENS = 8192
+PACKED_BYTES = 2**30
+"""The largest weights that are held twice over, for speed."""
 
 
 class Model:
@@ -79,9 +81,11 @@ class Model:
     def set_precision(self, precision: torch.dtype) -> None:
         """Choose the dtype of the blocks' large products. All else stays float32."""
         self.precision = precision
+        size = precision.itemsize * sum(part.source.numel() for part in self._projections)
+        # In float32, packing takes about as long as it saves in a typical run.
+        pack = precision != torch.float32 and size <= PACKED_BYTES
         for projection in self._projections:
-            if projection.cast is None or projection.cast.dtype != precision:
-                projection.cast = projection.source.to(precision)
+            projection.cast = Weight(projection.source.to(precision), pack)
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:

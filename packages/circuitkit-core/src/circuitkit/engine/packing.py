@@ -101,10 +101,13 @@ class Packing:
         self.reads = indices(reads)
         self.prompt_of = indices(np.repeat(range(len(spans)), [len(s.tokens) for s in spans]))
         """[token] The span that each token belongs to."""
-        self.own, self.context = indices(own), indices(context)
-        """[tile, slot] The token in each slot, from this pass and from the shared starts."""
-        self.slots = indices(slots)
-        """[token] The inverse of `own`."""
+        self.queries = indices(own)
+        """[tile, slot] The token in each slot."""
+        self.keys = indices(np.hstack([context + len(slots), own]))
+        """[tile, slot] The same, with the shared starts' tokens numbered after this pass's."""
+        self.query_slots = indices(slots)
+        """[token] Each token's slot, counting through the tiles."""
+        self.key_slots = self.query_slots + (self.query_slots // height + 1) * width
         self._key_positions = indices(key_positions)
         self._visible = torch.as_tensor(visible, device=device)
         self._biases: dict[int | None, Tensor] = {}
@@ -114,7 +117,7 @@ class Packing:
         if window not in self._biases:
             visible = self._visible
             if window is not None:
-                queries = self._key_positions[:, self.context.shape[1] :]
+                queries = self._key_positions[:, -self.queries.shape[1] :]
                 visible = visible & (queries[:, :, None] - self._key_positions[:, None] < window)
             self._biases[window] = torch.where(visible, 0.0, -torch.inf)[:, None]
         return self._biases[window]

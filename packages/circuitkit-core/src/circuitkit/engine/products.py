@@ -1,5 +1,6 @@
 """The matrix products of frozen weights, on the fastest kernel that this device has."""
 
+import functools
 import platform
 from typing import Any
 
@@ -14,6 +15,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@functools.cache
 def is_native(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the device multiplies in `dtype`. Emulation is slower than float32."""
     if dtype == torch.float32:
@@ -28,28 +30,49 @@ def is_native(dtype: torch.dtype, device: torch.device) -> bool:
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """float32 [..., in] times [out, in], multiplied in the weight's dtype."""
-    if weight.dtype != torch.float32:
-        outputs = nn.functional.linear(inputs.to(weight.dtype), weight).float()
-        return outputs if bias is None else outputs.add_(bias)
-    if _ONEDNN and inputs.is_cpu and inputs.numel():
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return nn.functional.linear(inputs, weight, bias)
+    flat = inputs.reshape(-1, inputs.shape[-1])
+    rows, exact = len(flat), weight.dtype == torch.float32
+    if _ONEDNN and flat.is_cpu and is_native(weight.dtype, flat.device):
+        # oneDNN sizes its tiles by the factors of the row count, and an odd one costs up to 30%.
+        if rows > 64 and rows % 16:
+            flat = flat.new_empty(rows + -rows % 16, flat.shape[1], dtype=weight.dtype)
+            flat[:rows], flat[rows:] = inputs.reshape(rows, -1), 0
+        fused = bias if exact else None
+        outputs = torch.ops.mkldnn._linear_pointwise(
+            flat.to(weight.dtype), weight, fused, "none", [], ""
+        )[:rows]
+    else:
+        outputs = nn.functional.linear(flat.to(weight.dtype), weight, bias if exact else None)
+    if not exact:
+        outputs = outputs.float() if bias is None else outputs.float().add_(bias)
+    # Not a view, so that the result can be changed in place under autograd.
+    return outputs.view(*inputs.shape[:-1], weight.shape[0]).detach()
+
+
+class Weight:
+    """An [out, in] matrix, ready for products in both directions."""
+
+    def __init__(self, matrix: Tensor, pack: bool = False) -> None:
+        """`pack` holds both in oneDNN's own layout: twice the memory, for a fifth more speed."""
+        self.forward, self.backward = matrix, matrix.T
+        if pack and _ONEDNN and matrix.is_cpu and is_native(matrix.dtype, matrix.device):
+            reorder = torch.ops.mkldnn._reorder_linear_weight
+            self.forward, self.backward = reorder(matrix, 512), reorder(matrix.T, 512)
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        return product(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight.backward
+        return product(inputs, weight.forward, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (weight,) = ctx.saved_tensors
-        if weight.dtype != torch.float16:
-            return product(gradient, weight.T), None, None
+        if ctx.weight.dtype != torch.float16:
+            return product(gradient, ctx.weight), None, None
         # Small gradients would round to zero in float16.
         scale = gradient.abs().amax(-1, keepdim=True).clamp_min(1e-30)
-        return product(gradient / scale, weight.T) * scale, None, None
+        return product(gradient / scale, ctx.weight) * scale, None, None
 
 
 class Projection(nn.Module):
@@ -60,23 +83,22 @@ class Projection(nn.Module):
         self.source = source
         """[out, in] The model's own weight, in the dtype that it came in."""
         self.bias = bias
-        self.cast: Tensor | None = None
+        self.cast: Weight | None = None
         """The weight at the run's precision. Without it, each product upcasts `source`."""
         self.needed: Tensor | None = None
         """When set, only these tokens are computed, and the others come out as zeros."""
 
-    @property
-    def weight(self) -> Tensor:
-        return self.source.float() if self.cast is None else self.cast
-
     def project(self, inputs: Tensor) -> Tensor:
+        weight = self.cast or Weight(self.source.float())
         if inputs.requires_grad:
-            return _FrozenProduct.apply(inputs, self.weight, self.bias)
-        return product(inputs, self.weight, self.bias)
+            return _FrozenProduct.apply(inputs, weight, self.bias)
+        return product(inputs, weight.forward, self.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.needed is None:
             return self.project(inputs)
         outputs = inputs.new_zeros(*inputs.shape[:-1], len(self.source))
+        if not len(self.needed):
+            return outputs
         computed = self.project(inputs.index_select(-2, self.needed))
         return outputs.index_copy_(-2, self.needed, computed)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from circuitkit.engine.gelu import TanhGelu
 from circuitkit.engine.products import Projection
 from circuitkit.errors import InputError
 
@@ -40,8 +41,8 @@ def make_twin(model: Any, device: torch.device) -> Any:
                 f"The model has {type(module).__name__} layers. Load it without quantization, "
                 "and merge any adapter into its weights."
             )
-        elif type(module) is NewGELUActivation:
-            twin = nn.GELU("tanh")  # the same function in one step
+        elif type(module) in (NewGELUActivation, GELUTanh):
+            twin = TanhGelu()
         else:
             twin = copy.copy(module)
             # What nnsight and accelerate leave on a module is bound to the original.

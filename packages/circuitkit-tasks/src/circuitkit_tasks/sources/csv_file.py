@@ -58,5 +58,6 @@ def read(options: FileOptions, request: Request) -> Iterator[Record]:
             line = skipped + table.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{options.path}, line {line}: {error}. Close each quoted cell, and double any quote inside one"
+            f"{options.path}, line {line}: {error}. Close each quoted cell, and double any quote "
+            "inside one"
         ) from None

@@ -45,7 +45,8 @@ def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
             ):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(
-                        f"{name}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters"
+                        f"{name}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} "
+                        "characters"
                     )
                 if "\0" in line:
                     raise not_text

@@ -1,0 +1,47 @@
+"""Run every example in the docs, in order, with a tiny model standing in for gpt2."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tiny
+from circuitkit import tasks
+from helpers import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_run(page, monkeypatch):
+    monkeypatch.setattr(tasks, "_registered", {})
+    shutil.copytree(ROOT / "examples", "examples")
+    # A local folder wins over a hub id of the same name.
+    tiny.stock("gpt2", max_position_embeddings=512).save_pretrained("gpt2")
+    tiny.tokenizer().save_pretrained("gpt2")
+    names = {}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            script = Path(f"example_{len(names)}.py")  # nnsight reads a trace's source file
+            script.write_text(code)
+            exec(compile(code, script.resolve(), "exec"), names)
+        elif language == "yaml":
+            name = code.splitlines()[0].removeprefix("# ")
+            Path(name).write_text(code)
+            cli("validate-config", "-c", name)
+        elif language == "bash":
+            for command in re.findall(
+                r"(?:^|&& )circuitkit (.*)", code.replace("\\\n", ""), re.MULTILINE
+            ):
+                cli(*shlex.split(command, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

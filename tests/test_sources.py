@@ -1,0 +1,94 @@
+"""Data files as people really save them."""
+
+import json
+
+import datasets
+import pytest
+
+from circuitkit import InputError, get_task
+from helpers import COLUMNS, write_task
+
+ROWS = [["It is, he said,", "None", "Tom is", "07"], ["é is", " NA", 'A "b" is', "1.50"]]
+CLEAN = "prompt,answer,corrupted_prompt,corrupted_answer\n"
+CLEAN += '"It is, he said,",None,Tom is,07\né is, NA,"A ""b"" is",1.50\n'
+
+
+def read(folder, data=None, kind="csv", schema=COLUMNS, **source):
+    if data is not None:
+        (folder / "data").write_bytes(data if isinstance(data, bytes) else data.encode())
+        source["path"] = "data"
+    task = get_task(write_task(folder, columns=schema, source={"type": kind} | source))
+    return [[getattr(row, name) for name in COLUMNS] for row in task.rows(None)]
+
+
+def separated(separator):
+    return "\n".join(separator.join(row) for row in [COLUMNS, *ROWS])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("prompt,answer", "Prompt, ANSWER "),
+        "Capitals, by prompt\n\n" + CLEAN,
+        separated(";"),
+        "sep=;\n" + separated(";"),
+        separated("\t"),
+    ],
+)
+def test_csv_variants_give_the_same_cells(tmp_path, data):
+    assert read(tmp_path, data) == ROWS
+
+
+def test_columns_named_after_their_part_need_no_mapping(tmp_path):
+    assert read(tmp_path, CLEAN, schema=COLUMNS[:2]) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named_and_can_be_set(tmp_path, encoding):
+    with pytest.raises(InputError, match=r"not utf-8 text.*source\.encoding"):
+        read(tmp_path, CLEAN.encode(encoding))
+    assert read(tmp_path, CLEAN.encode(encoding), encoding=encoding) == ROWS
+
+
+@pytest.mark.parametrize(
+    "data, kind, message",
+    [
+        (CLEAN + "Well, it is,a,b,c\n", "csv", "line 4: 5 cells under 4 columns"),
+        (CLEAN + '"open,a,b,c\nmore,a,b,c\n', "csv", "line 4: .*Close each quoted cell"),
+        (CLEAN.replace("prompt,a", "promt,a"), "csv", "no column 'prompt'; did you mean 'promt'"),
+        (CLEAN.replace("answer\n", "answer,answer\n"), "csv", "2 columns named 'answer'"),
+        ("", "csv", "has no rows"),
+        ("x" * (2**20 + 1), "csv", "line 1: over the limit"),
+        ("\n{'prompt': 1}\n", "jsonl", "line 2: .*JSON object"),
+        ("[" * 100_000, "jsonl", "line 1: .*JSON object"),
+        ('{"text": "a"}\n', "jsonl", "no column 'prompt'"),
+    ],
+    ids=range(9),
+)
+def test_a_faulty_file_is_refused_by_line(tmp_path, data, kind, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, data, kind)
+
+
+def test_jsonl_cells_are_text_as_typed(tmp_path):
+    text = "\n\n".join(json.dumps(dict(zip(COLUMNS, row, strict=True))) for row in ROWS)
+    assert read(tmp_path, "\ufeff" + text.replace('"1.50"', "1.50"), "jsonl") == ROWS
+
+
+@pytest.mark.parametrize("layout", ["csv", "parquet", "saved"])
+def test_hf_reads_a_local_folder_as_text(tmp_path, layout):
+    table = datasets.Dataset.from_list([dict(zip(COLUMNS, row, strict=True)) for row in ROWS])
+    (tmp_path / "set").mkdir()
+    if layout == "saved":
+        datasets.DatasetDict(test=table).save_to_disk(tmp_path / "set")
+    else:
+        getattr(table, f"to_{layout}")(tmp_path / "set" / f"test.{layout}")
+    assert read(tmp_path, kind="hf", dataset_id="set") == ROWS
+    with pytest.raises(InputError, match=r"no split 'train'.*test"):
+        read(tmp_path, kind="hf", path_or_id="set", split="train")
