@@ -14,18 +14,15 @@ from pathlib import Path
 import torch
 
 from circuitkit.config.discovery import read_discovery
-from circuitkit.discovery import find_circuit, set_up
+from circuitkit.discovery import draw_rows, find_circuit, set_up
 from circuitkit.engine.products import product
+from circuitkit.evaluation import Evaluation
 from circuitkit.loading import load_model
 from circuitkit.monitor import Monitor
+from circuitkit_algos.pillars.curve import ranking_curve
 
 TASK = Path(__file__).parent.parent / "examples/ioi/task.yaml"
 PASSES = 12  # clean, corrupted, and five gradient points of two passes each
-
-
-class Quiet(Monitor):
-    def show(self, text: str) -> None:
-        pass
 
 
 def seconds(work) -> float:
@@ -48,16 +45,35 @@ def product_rate() -> float:
 def case(model_name: str, task: str, level: str, precision: str, repeats: int) -> dict[str, float]:
     settings = {"algorithm": "eap-ig", "task": task, "level": level}
     model_keys = {"name": model_name, "precision": precision, "device": "cpu"}
-    request = read_discovery({"model": model_keys, "discovery": settings})
-    model = load_model(request.model, Quiet())
-    times = [seconds(lambda: find_circuit(request, model, Quiet())) for _ in range(repeats)]
+    request, quiet = (
+        read_discovery({"model": model_keys, "discovery": settings}),
+        Monitor(quiet=True),
+    )
+    model = load_model(request.model, quiet)
+    circuit = find_circuit(request, model, quiet)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    _, experiment = set_up(request, model, Quiet())
-    shared = sum(experiment.starts)
-    remaining = sum(len(example.clean) for example in experiment.examples) - shared
+    examples = draw_rows(request, model, quiet).examples
+
+    def one_curve() -> None:
+        experiment = set_up(request, model, draw_rows(request, model, quiet).examples, quiet)
+        evaluation = Evaluation(circuit, request.task, None, experiment.but(reuse=True), None)
+        ranking_curve(evaluation, circuit.values)
+
+    shared = sum(example.shared_start for example in examples)
+    remaining = sum(len(example.clean) for example in examples) - shared
     blocks = model.stock.base_model.get_submodule(model.family.blocks)
     flops = 2 * sum(p.numel() for p in blocks.parameters()) * (shared + PASSES * remaining)
-    return {"time": statistics.median(times), "peak": peak, "floor": flops / product_rate()}
+    # Taken in turns, so that a slow spell of the machine falls on all three.
+    rounds = [
+        (
+            seconds(lambda: find_circuit(request, model, quiet)),
+            seconds(one_curve),
+            flops / product_rate(),
+        )
+        for _ in range(repeats)
+    ]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return dict(zip(("time", "curve", "floor"), medians, strict=True), peak=peak)
 
 
 def main() -> None:
@@ -67,22 +83,27 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     print(
-        "| `eap-ig` | precision | seconds | float32 floor | × floor | × node | peak GB "
-        "|\n|---|---|---|---|---|---|---|"
+        "| Level | Precision | `eap-ig`, s | × floor | × node | Peak GB | Curve, s | × `eap-ig` |"
     )
+    print("|---" * 8 + "|")
     for precision in ("float32", "bfloat16"):
-        results = {}
+        times = {}
         for level in ("node", "neuron", "edge"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 result = pool.apply(
                     case, (arguments.model, arguments.task, level, precision, arguments.repeats)
                 )
-            results[level] = taken = result["time"]
+            times[level] = taken = result["time"]
+            figures = (
+                taken,
+                taken / result["floor"],
+                taken / times["node"],
+                result["peak"] / 1e9,
+                result["curve"],
+                result["curve"] / taken,
+            )
             print(
-                f"| {level} | {precision} | {taken:.2f} | {result['floor']:.2f} | "
-                f"{taken / result['floor']:.2f} "
-                f"| {taken / results['node']:.2f} | {result['peak'] / 1e9:.2f} |",
-                flush=True,
+                f"| {level} | {precision} |", *(f"{figure:.2f} |" for figure in figures), flush=True
             )
 
 

@@ -3,12 +3,12 @@ from hypothesis import settings
 
 import tiny
 from circuitkit import discover_circuit
+from helpers import MANY_ROWS, write_task
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +24,31 @@ def tiny_folder(tmp_path_factory):
     tiny.stock("llama").save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def able_folder(tmp_path_factory):
+    """A tiny model that does the capitals task."""
+    folder = tmp_path_factory.mktemp("models") / "able-llama"
+    tiny.trained("llama", MANY_ROWS).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def able(able_folder, tmp_path):
+    """Discover on 24 of the capitals task's rows, with a model that does it."""
+
+    def run(rows=24, task=None, **overrides):
+        discovery = {"algorithm": "eap-ig", "task": str(task or write_task(tmp_path, MANY_ROWS))}
+        config = {
+            "model": {"name": str(able_folder), "precision": "float32"},
+            "discovery": discovery,
+        }
+        overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+        return discover_circuit(config, {"discovery.data_params.num_examples": rows} | overrides)
+
+    return run
 
 
 @pytest.fixture

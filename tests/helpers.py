@@ -22,6 +22,15 @@ ROWS = [
     for other, foil in CAPITALS.items()
     if land != other
 ]
+# Every prompt is different.
+MANY_ROWS = [
+    [f"{opening}. {prompt}", answer, f"{opening}. {other}", foil]
+    for number, (prompt, answer, other, foil) in enumerate(ROWS)
+    for opening in (
+        f"{name} met {('Tom', 'Ben', 'Anna')[number % 3]}"
+        for name in ("Tom", "Mary", "Anna", "Ben")
+    )
+]
 
 
 def assert_close(found, expected, tolerance=2e-4):

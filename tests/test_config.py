@@ -98,7 +98,7 @@ def test_a_faulty_task_is_refused_before_the_model_loads(tmp_path, keys, message
 
 def test_another_algorithms_option_gets_a_note(tmp_path):
     request = read(tmp_path, BASE.replace("eap-ig", "eap") + "  ig_steps: 3\n")
-    assert "does not use discovery.ig_steps" in request.notes[0]
+    assert "discovery.ig_steps is ignored" in request.notes[0]
 
 
 def test_the_resolved_config_reads_back_as_the_same_request(tmp_path):

@@ -148,6 +148,8 @@ def test_unusable_rows_are_counted_and_named():
         assert f"1 with {reason} (line {line})" in notes
     with pytest.raises(InputError, match="Most rows"):
         sample(ROWS[:2] + bad)
+    task = Task(name="t", rows=lambda _: [Row(*row) for row in bad[3:] * 5 + ROWS])
+    assert len(prepare(task, tiny.engine("llama"), 2, Monitor(), shuffle=False).rows) == 2
 
 
 def test_unequal_lengths_are_aligned_dropped_or_refused():
@@ -170,6 +172,17 @@ def test_num_examples_is_a_seeded_sample(discover, tmp_path):
     assert len(everything.lines) == 12 and any("fewer than the 500" in n for n in everything.notes)
 
 
+def divergence(row, answered):
+    clean, corrupted = (
+        tiny.engine("llama")
+        .stock(torch.tensor([WORDS.encode("<s>" + prompt) + WORDS.encode(row.answer)[:answered]]))
+        .logits[0, -1]
+        .softmax(0)
+        for prompt in (row.prompt, row.corrupted_prompt)
+    )
+    return (clean * (clean / corrupted).log()).sum()
+
+
 @pytest.mark.parametrize("name", ["logit_diff", "prob_diff", "logprob", "kl", "accuracy"])
 def test_metrics_match_the_stock_models_logits(name, tmp_path):
     model = tiny.engine("llama")
@@ -177,9 +190,10 @@ def test_metrics_match_the_stock_models_logits(name, tmp_path):
     setup = Experiment(model, found.examples, registry().find(Metric, name).load())
     expected = []
     for row in found.rows:
-        clean, corrupted = (
-            model.stock(torch.tensor([WORDS.encode("<s>" + p)])).logits[0, -1].softmax(0)
-            for p in (row.prompt, row.corrupted_prompt)
+        corrupted = (
+            model.stock(torch.tensor([WORDS.encode("<s>" + row.corrupted_prompt)]))
+            .logits[0, -1]
+            .softmax(0)
         )
         right, wrong = (
             corrupted[WORDS.encode(text)[0]] for text in (row.answer, row.corrupted_answer)
@@ -188,7 +202,7 @@ def test_metrics_match_the_stock_models_logits(name, tmp_path):
             "logit_diff": (right / wrong).log(),
             "prob_diff": right - wrong,
             "logprob": log_probability(row.corrupted_prompt, row.answer),
-            "kl": -(clean * (clean / corrupted).log()).sum(),
+            "kl": -sum(divergence(row, count) for count in range(len(WORDS.encode(row.answer)))),
             "accuracy": (right > wrong).float(),
         }
         expected.append(values[name])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tiny
-from circuitkit import Experiment, InputError, Point
+from circuitkit import Experiment, InputError, Point, discover_circuit
 from circuitkit.engine import edge_scores
 from circuitkit.engine.checks import check_family
 from circuitkit.engine.model import Model
@@ -256,3 +256,16 @@ def test_cuda_agrees_with_the_cpu(family, level):
     masks = (random(3, on_cpu.graph.size) < 0.6).float()
     assert_close(eap_ig(on_gpu, Integration()).cpu(), eap_ig(on_cpu, Integration()), 1e-3)
     assert_close(measure(on_gpu, masks), measure(on_cpu, masks), 1e-3)
+
+
+def test_a_compiled_model_under_autocast_gives_the_same_and_survives():
+    stock = tiny.stock("llama")
+    config = {
+        "model": {"name": "tiny", "precision": "float32"},
+        "discovery": {"algorithm": "eap", "task": "ioi", "data_params": {"num_examples": 4}},
+    }
+    expected = discover_circuit(config, model=stock, tokenizer=tiny.tokenizer())
+    stock.config.return_dict = False
+    with torch.autocast("cpu"), torch.inference_mode():
+        found = discover_circuit(config, model=torch.compile(stock), tokenizer=tiny.tokenizer())
+    assert found.scores == expected.scores and list(stock._modules) == ["model", "lm_head"]

@@ -4,7 +4,10 @@ import pytest
 import torch
 import transformers
 
-from circuitkit import Context, discover_circuit, get_task
+from circuitkit import Circuit, Context, discover_circuit, evaluate_circuit, get_task
+from circuitkit.circuit import Provenance
+from circuitkit.config.discovery import PruningConfig
+from circuitkit.graph import Graph, Shape
 from helpers import IOI_TASK, assert_close, reference
 
 
@@ -61,3 +64,33 @@ def test_a_chat_model_that_would_not_start_its_reply_with_the_answer_is_reported
         data_params={"num_examples": 8},
     )
     assert "reply_prefix" in circuit.provenance.performance["problem"]
+
+
+@pytest.mark.parametrize(
+    "level, column, curve, cpr, cmd",
+    [
+        ("node", "eap_ig_right", [0, 0, 0, 0, 0, 0.163, 0.706, 1.634, 1.895, 1], 1.394, 0.164),
+        (
+            "edge",
+            "eap_ig_left",
+            [0.285, 0.644, 1.423, 1.928, 2.336, 2.453, 2.519, 2.522, 2.571, 1],
+            2.138,
+            0.012,
+        ),
+    ],
+)
+def test_curves_match_the_reference(level, column, curve, cpr, cmd):
+    graph = Graph(Shape(12, 12, 768, 64, 3072, False), level)
+    scores = reference(f"gpt2_ioi_{level}s.csv", column)
+    values = torch.tensor([scores[name] for name in graph.names()])
+    origin = Provenance(model="gpt2", task=str(IOI_TASK), algorithm="reference")
+    circuit = Circuit(
+        graph=graph, values=values, mask=values > 0, pruning=PruningConfig(), provenance=origin
+    )
+    report = evaluate_circuit(circuit, pillars="curve", precision="float32")
+    assert [report.performance[key] for key in ("clean", "corrupted")] == pytest.approx(
+        [2.9755, -3.0265], abs=1e-3
+    )
+    assert report.curve["signed"]["faithfulness"] == pytest.approx(curve, abs=0.005)
+    assert (report.cpr, report.cmd) == pytest.approx((cpr, cmd), abs=0.005)
+    assert report.curve["random"]["cpr"] == pytest.approx(0.25, abs=0.03)

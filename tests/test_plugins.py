@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,10 @@ def test_its_algorithm_runs_on_its_task(run, tiny_folder):
     )
     circuit = load_circuit("c.pt")
     assert circuit.task == "example_task" and min(circuit.scores.values()) > 0
+    run("evaluate", "-a", "c.pt", "--pillars", "example-top")
+    run("report", "c.pt", "-o", "c.txt")
+    assert "half_score" in json.loads(Path("c_report.json").read_text())
+    assert Path("c.txt").read_text().startswith(circuit.kept[0])
 
 
 def test_its_source_strategy_metric_and_family_work_together(run, tmp_path):

@@ -63,13 +63,15 @@ def test_another_encoding_is_named_and_can_be_set(tmp_path, encoding):
         (CLEAN + '"open,a,b,c\nmore,a,b,c\n', "csv", "line 4: .*Close each quoted cell"),
         (CLEAN.replace("prompt,a", "promt,a"), "csv", "no column 'prompt'; did you mean 'promt'"),
         (CLEAN.replace("answer\n", "answer,answer\n"), "csv", "2 columns named 'answer'"),
+        (CLEAN.replace("\n", ",\n") + "Well, it is,a,b,c\n", "csv", "line 4: 5 cells under 4"),
+        (json.dumps(dict.fromkeys(COLUMNS, ("a",))), "jsonl", "Line 1 .* must be text"),
         ("", "csv", "has no rows"),
         ("x" * (2**20 + 1), "csv", "line 1: over the limit"),
         ("\n{'prompt': 1}\n", "jsonl", "line 2: .*JSON object"),
-        ("[" * 100_000, "jsonl", "line 1: .*JSON object"),
+        ("[" * 100_000, "jsonl", "line 1: this is a JSON array"),
         ('{"text": "a"}\n', "jsonl", "no column 'prompt'"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_faulty_file_is_refused_by_line(tmp_path, data, kind, message):
     with pytest.raises(InputError, match=message):
@@ -81,14 +83,14 @@ def test_jsonl_cells_are_text_as_typed(tmp_path):
     assert read(tmp_path, "\ufeff" + text.replace('"1.50"', "1.50"), "jsonl") == ROWS
 
 
-@pytest.mark.parametrize("layout", ["csv", "parquet", "saved"])
+@pytest.mark.parametrize("layout", ["csv", "json", "parquet", "saved"])
 def test_hf_reads_a_local_folder_as_text(tmp_path, layout):
     table = datasets.Dataset.from_list([dict(zip(COLUMNS, row, strict=True)) for row in ROWS])
     (tmp_path / "set").mkdir()
     if layout == "saved":
         datasets.DatasetDict(test=table).save_to_disk(tmp_path / "set")
     else:
-        getattr(table, f"to_{layout}")(tmp_path / "set" / f"test.{layout}")
+        getattr(table, f"to_{layout}")(tmp_path / "set" / f"test.{layout}".replace("json", "jsonl"))
     assert read(tmp_path, kind="hf", dataset_id="set") == ROWS
     with pytest.raises(InputError, match=r"no split 'train'.*test"):
         read(tmp_path, kind="hf", path_or_id="set", split="train")

@@ -103,3 +103,18 @@ def examples(unequal=True):
         target = Target((right,), (wrong,))
         rows.append(Example(start + tokens(own) + end, start + tokens(other) + end, (target,)))
     return rows
+
+
+def trained(family, rows, steps=150):
+    """One that has learnt these rows, so that it has an effect to explain."""
+    model, words = stock(family), tokenizer(padding_side="left")
+    prompts = words(["<s>" + row[0] for row in rows], padding=True, return_tensors="pt")
+    answers = torch.tensor([words.encode(row[1])[0] for row in rows])
+    positions = (prompts["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(steps):
+        logits = model(**prompts, position_ids=positions).logits[:, -1]
+        optimizer.zero_grad()
+        torch.autograd.backward(torch.nn.functional.cross_entropy(logits, answers))
+        optimizer.step()
+    return model

@@ -1,6 +1,7 @@
 # Indirect object identification: the corrupted prompt names the other person as the giver.
 name: ioi_example
 source: {type: csv, path: train.csv}
+test_source: {type: csv, path: test.csv}
 schema:
   prompt: prompt
   answer: answer

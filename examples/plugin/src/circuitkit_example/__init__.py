@@ -2,7 +2,18 @@
 
 import attrs
 
-from circuitkit import Algorithm, Corruption, Family, Metric, NamedTask, Source, at_least, hookimpl
+from circuitkit import (
+    Algorithm,
+    Corruption,
+    Family,
+    Metric,
+    NamedTask,
+    Pillar,
+    Renderer,
+    Source,
+    at_least,
+    hookimpl,
+)
 
 
 @attrs.frozen
@@ -35,7 +46,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
 
 @hookimpl
 def circuitkit_metrics() -> list[Metric]:
-    return [Metric("example-logit", "circuitkit_example.tensors:answer_logit", reads="first")]
+    return [Metric("example-logit", "circuitkit_example.tensors:answer_logit", reads="answer")]
 
 
 @hookimpl
@@ -56,3 +67,15 @@ def circuitkit_tasks() -> list[NamedTask]:
 @hookimpl
 def circuitkit_families() -> list[Family]:
     return [Family("starcoder2", summary="StarCoder2", mlp_out="mlp.c_proj")]
+
+
+@hookimpl
+def circuitkit_pillars() -> list[Pillar]:
+    return [
+        Pillar("example-top", "circuitkit_example.results:strongest_half", keys=("half_score",))
+    ]
+
+
+@hookimpl
+def circuitkit_renderers() -> list[Renderer]:
+    return [Renderer("txt", "circuitkit_example.results:as_text")]

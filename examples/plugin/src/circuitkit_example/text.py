@@ -15,7 +15,7 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 def read_lines(options: LinesOptions, request: Request) -> Iterator[Record]:
     """Each line is a sentence. Its columns are `start` and `last_word`."""
     columns = request.match(["start", "last_word"], options.path)
-    with (request.folder / options.path).open(encoding="utf-8-sig") as file:
+    with request.locate(options.path).open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             start, _, last_word = line.strip().rpartition(" ")
             cells = {"start": start, "last_word": f" {last_word}"}

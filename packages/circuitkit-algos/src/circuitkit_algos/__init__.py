@@ -1,6 +1,6 @@
-"""The built-in algorithms. This module lists them without importing torch."""
+"""The built-in algorithms and pillars. This module lists them without importing torch."""
 
-from circuitkit import Algorithm, hookimpl
+from circuitkit import Algorithm, Pillar, hookimpl
 from circuitkit_algos import options
 
 
@@ -23,5 +23,60 @@ def circuitkit_algorithms() -> list[Algorithm]:
             interventions=("patching",),
             needs_pairs=True,
             gradients="path",
+        ),
+    ]
+
+
+@hookimpl
+def circuitkit_pillars() -> list[Pillar]:
+    home = "circuitkit_algos.pillars"
+    return [
+        Pillar(
+            "patching",
+            f"{home}.sufficiency:patching",
+            summary="Faithfulness with everything else patched",
+            keys=("patching_score",),
+            default=True,
+            needs_pairs=True,
+        ),
+        Pillar(
+            "ablation",
+            f"{home}.sufficiency:ablation",
+            summary="Faithfulness with everything else zeroed or averaged",
+            options=options.Ablation,
+            keys=("ablation_score",),
+            default=True,
+        ),
+        Pillar(
+            "necessity",
+            f"{home}.sufficiency:necessity",
+            summary="What is left when only the circuit is removed",
+            keys=("necessity_remaining",),
+            default=True,
+        ),
+        Pillar(
+            "baselines",
+            f"{home}.baselines:baselines",
+            summary="A test against random circuits of the same size",
+            options=options.Baselines,
+            keys=("baseline_comparison",),
+            default=True,
+        ),
+        Pillar(
+            "curve",
+            f"{home}.curve:curve",
+            summary="Faithfulness at MIB's ten sizes, with CPR and CMD",
+            options=options.Curve,
+            keys=("cpr", "cmd", "curve", "smallest_faithful"),
+            default=True,
+        ),
+        Pillar(
+            "stability",
+            f"{home}.stability:stability",
+            summary="Agreement between discoveries on different rows",
+            options=options.Stability,
+            keys=("stability",),
+            needs_signal=False,
+            rediscovers=True,
         ),
     ]

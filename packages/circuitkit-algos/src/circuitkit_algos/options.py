@@ -1,10 +1,10 @@
-"""The keys that the built-in algorithms take under `discovery`."""
+"""The keys that the built-in algorithms and pillars take."""
 
 from typing import Literal
 
 import attrs
 
-from circuitkit import at_least
+from circuitkit import at_least, is_fraction
 
 
 @attrs.frozen(kw_only=True)
@@ -13,7 +13,38 @@ class Integration:
     ig_rule: Literal["midpoint", "left", "right"] = "midpoint"
 
     @property
+    def gradients(self) -> str:
+        return "clean" if self.alphas == [1] else "path"
+
+    @property
     def alphas(self) -> list[float]:
         """Where gradients are taken, from 0 (ablated) to 1 (clean)."""
         offset = {"left": 0, "midpoint": 0.5, "right": 1}[self.ig_rule]
         return [(step + offset) / self.ig_steps for step in range(self.ig_steps)]
+
+
+@attrs.frozen(kw_only=True)
+class Ablation:
+    eval_intervention: Literal["zero", "mean", "mean-positional"] = "zero"
+
+
+@attrs.frozen(kw_only=True)
+class Baselines:
+    n_random_circuits: int = attrs.field(
+        default=20, validator=[at_least(1), attrs.validators.le(10_000)]
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Curve:
+    n_random_rankings: int = attrs.field(
+        default=1, validator=[at_least(0), attrs.validators.le(1000)]
+    )
+    target_faithfulness: float = attrs.field(default=0.9, validator=is_fraction)
+
+
+@attrs.frozen(kw_only=True)
+class Stability:
+    n_stability_runs: int = attrs.field(
+        default=5, validator=[at_least(2), attrs.validators.le(1000)]
+    )

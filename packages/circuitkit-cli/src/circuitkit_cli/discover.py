@@ -7,8 +7,10 @@ import rich_click as click
 
 from circuitkit import InputError
 from circuitkit.config.discovery import read_discovery
+from circuitkit.config.evaluation import plan_evaluation
 from circuitkit.config.yaml_file import parse_yaml
-from circuitkit_cli.display import monitored, say, show_circuit
+from circuitkit.files import check_writable
+from circuitkit_cli.display import monitored, say, show_circuit, show_report
 
 # Values are checked with the config's own keys, so that each rule is written once.
 FLAGS = {
@@ -53,7 +55,7 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_settings(
-    settings: tuple[str, ...], sections: tuple[str, ...], default: str
+    settings: tuple[str, ...], sections: tuple[str, ...] = (), default: str = ""
 ) -> dict[str, Any]:
     """`--set KEY=VALUE` as dotted keys. A key that starts with no known section is `default`'s."""
     values = {}
@@ -61,13 +63,20 @@ def parse_settings(
         key, equals, text = setting.partition("=")
         if not equals or not key:
             raise InputError(f"--set takes KEY=VALUE, as in --set ig_steps=10; got '{setting}'")
-        key = key if key.partition(".")[0] in sections else f"{default}.{key}"
+        key = key if key.partition(".")[0] in sections else default + key
         values[key] = parse_yaml(text, f"--set {key}")[0]
     return values
 
 
 @click.argument("config", required=False)
 @_config_flags
+@click.option(
+    "--evaluate",
+    "--random",
+    "evaluate",
+    is_flag=True,
+    help="Also evaluate the circuit, against random ones too.",
+)
 @click.option("--mlp1", is_flag=True, help="The same as --mlp-hook post_act.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the model's repository run its code.")
 @click.option(
@@ -79,6 +88,7 @@ def parse_settings(
 )
 def _discover(
     config: str | None,
+    evaluate: bool,
     mlp1: bool,
     trust_remote_code: bool,
     settings: tuple[str, ...],
@@ -88,24 +98,38 @@ def _discover(
     overrides: dict[str, Any] = {
         name.replace("__", "."): value for name, value in flags.items() if value is not None
     }
+    if batch_size := overrides.get("discovery.batch_size"):
+        overrides["discovery.data_params.batch_size"] = batch_size
     if mlp1:
         overrides["discovery.mlp_hook"] = "post_act"
     if trust_remote_code:
         overrides["model.trust_remote_code"] = True
     overrides |= parse_settings(
-        settings, ("model", "discovery", "pruning", "output_path"), "discovery"
+        settings, ("model", "discovery", "pruning", "output_path"), "discovery."
     )
     if config is None and not {"model.name", "discovery.task"} <= overrides.keys():
         raise InputError("Give a config file, or both --model and --task (or --task-yaml)")
     request = read_discovery(config or {"discovery": {"algorithm": "eap-ig"}}, overrides)
+    check_writable(request.output_path)
     with monitored() as monitor:
         monitor.progress(f"Loading {request.model.name}", 0)
-        from circuitkit.discovery import discover_circuit
+        from circuitkit.discovery import find_circuit
+        from circuitkit.evaluating import judge
+        from circuitkit.loading import load_model
+        from circuitkit.report import default_report_path
         from circuitkit.storage import scores_path
 
-        circuit = discover_circuit(request, monitor=monitor)
+        model = load_model(request.model, monitor)
+        circuit = find_circuit(request, model, monitor).save(request.output_path)
+        plan = plan_evaluation(batch_size=request.settings.largest_batch)
+        report = judge(circuit, plan, model, monitor, request) if evaluate else None
     show_circuit(circuit)
     say(f"\nWrote {request.output_path} and {scores_path(request.output_path)}")
+    if report:
+        report.save(default_report_path(circuit))
+        say()
+        show_report(report)
+        say(f"\nWrote {default_report_path(circuit)}")
 
 
 def _named(name: str) -> click.Command:

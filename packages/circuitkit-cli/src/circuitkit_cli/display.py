@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import (
@@ -18,7 +18,9 @@ from rich.table import Table
 from circuitkit import Monitor
 
 if TYPE_CHECKING:
-    from circuitkit import Circuit
+    from circuitkit import Circuit, Report
+
+UNKNOWN = "(not recorded)"
 
 
 def console(stderr: bool = False) -> Console:
@@ -72,22 +74,27 @@ def monitored() -> Iterator[Monitor]:
         yield _TerminalMonitor(bars)
 
 
+def describe_performance(result: dict[str, Any]) -> str:
+    parts = [f"{result['metric']} {result['clean']:.3f}"]
+    if result["corrupted"] is not None:
+        parts[0] += f" (corrupted {result['corrupted']:.3f})"
+    if result["accuracy"] is not None:
+        parts.append(f"answer beats foil {result['accuracy']:.0%}")
+    parts.append(f"answer on top {result['top_1']:.0%}")
+    parts.append(f"answer probability {result['answer_probability']:.3g}")
+    return f"Model: {', '.join(parts)}" + ("; no signal" if result["problem"] else "")
+
+
 def show_circuit(circuit: "Circuit", top: int = 10) -> None:
     origin, graph = circuit.provenance, circuit.graph
     details = f", {len(origin.lines):,} rows, {origin.precision}" if origin.lines else ""
     say(
-        f"{circuit.algorithm} on {circuit.model_name}: task {circuit.task}, {circuit.level} "
+        f"{circuit.algorithm} on {circuit.model_name or UNKNOWN}: task {circuit.task or UNKNOWN}, "
+        f"{circuit.level} "
         f"level{details}"
     )
     if result := origin.performance:
-        parts = [f"{result['metric']} {result['clean']:.3f}"]
-        if result["corrupted"] is not None:
-            parts[0] += f" (corrupted {result['corrupted']:.3f})"
-        if result["accuracy"] is not None:
-            parts.append(f"answer beats foil {result['accuracy']:.0%}")
-        parts.append(f"answer on top {result['top_1']:.0%}")
-        parts.append(f"answer probability {result['answer_probability']:.3g}")
-        say(f"Model: {', '.join(parts)}" + ("; no signal" if result["problem"] else ""))
+        say(describe_performance(result))
     kept = int(circuit.mask.sum())
     connected = int(graph.without_dead_ends(circuit.mask).sum())
     say(
@@ -101,3 +108,15 @@ def show_circuit(circuit: "Circuit", top: int = 10) -> None:
         [(name, f"{score:+.4g}") for name, score in circuit.top(top).items()],
         ["Score"],
     )
+
+
+def show_report(report: "Report") -> None:
+    rows = {True: "unseen rows", False: "rows that discovery saw", None: "rows"}[report["held_out"]]
+    say(
+        f"Evaluated on {report['num_examples']:,} {rows} of {report['task']}, in "
+        f"{report['precision']}, with 95% intervals"
+    )
+    say(describe_performance(report["performance"]) + "\n")
+    width = max(map(len, report["findings"]), default=0)
+    for label, text in report["findings"].items():
+        say(f"{label:<{width}}  {text}")

@@ -7,11 +7,12 @@ from typing import Any
 import attrs
 import rich_click as click
 
-from circuitkit import Context
+from circuitkit import Context, InputError, Metric
 from circuitkit.config.discovery import read_discovery
 from circuitkit.config.document import plain
 from circuitkit.config.task_file import read_task
 from circuitkit.config.yaml_file import read_yaml
+from circuitkit.data.sampling import Pool
 from circuitkit.hookspecs import KINDS, NoOptions, Offer
 from circuitkit.plugins import registry
 from circuitkit_cli.display import console, say, show_circuit, table
@@ -46,7 +47,15 @@ def validate_config(config: str) -> None:
         kind, task = "discovery config", request.task
         for note in request.notes:
             console(stderr=True).print(f"Note: {note}", soft_wrap=True)
-    rows = f", with {sum(1 for _ in task.rows(Context(None, 0))):,} rows" if task.file else ""
+    rows = ""
+    if task.file:
+        needs_foil = registry().find(Metric, task.metric).reads == "contrast"
+        pool = Pool.draw(task.rows(Context(None, 0)), 1, None, needs_foil)
+        if 2 * pool.left_out.counts.total() > pool.total:
+            raise InputError(f"Most rows of {task.origin} cannot be used: {pool.left_out}")
+        rows = f", with {pool.total:,} rows" + (
+            f", of which {pool.left_out}" if pool.left_out.counts else ""
+        )
     say(f"{config} is a valid {kind}{rows}.")
 
 

@@ -12,7 +12,17 @@ __version__ = "0.1.0"
 from circuitkit.config.document import at_least, is_fraction
 from circuitkit.data.task import Context, Record, Request, Row, Task
 from circuitkit.errors import InputError
-from circuitkit.hookspecs import Algorithm, Corruption, Family, Metric, NamedTask, Source, hookimpl
+from circuitkit.hookspecs import (
+    Algorithm,
+    Corruption,
+    Family,
+    Metric,
+    NamedTask,
+    Pillar,
+    Renderer,
+    Source,
+    hookimpl,
+)
 from circuitkit.monitor import Monitor
 from circuitkit.tasks import get_task, list_tasks, register_task
 
@@ -22,11 +32,19 @@ if TYPE_CHECKING:
     from circuitkit.engine.batch import Batch, Point
     from circuitkit.engine.experiment import Experiment
     from circuitkit.engine.readout import Readout
+    from circuitkit.evaluating import evaluate_circuit
+    from circuitkit.evaluation import Estimate, Evaluation, Finding
+    from circuitkit.report import Report
     from circuitkit.storage import load_circuit
 
 _LAZY = {
     "Batch": "engine.batch",
     "Circuit": "circuit",
+    "Estimate": "evaluation",
+    "Evaluation": "evaluation",
+    "Finding": "evaluation",
+    "Report": "report",
+    "evaluate_circuit": "evaluating",
     "Experiment": "engine.experiment",
     "Point": "engine.batch",
     "Readout": "engine.readout",
@@ -40,21 +58,28 @@ __all__ = [
     "Circuit",
     "Context",
     "Corruption",
+    "Estimate",
+    "Evaluation",
     "Experiment",
     "Family",
+    "Finding",
     "InputError",
     "Metric",
     "Monitor",
     "NamedTask",
+    "Pillar",
     "Point",
     "Readout",
     "Record",
+    "Renderer",
+    "Report",
     "Request",
     "Row",
     "Source",
     "Task",
     "at_least",
     "discover_circuit",
+    "evaluate_circuit",
     "get_task",
     "hookimpl",
     "is_fraction",

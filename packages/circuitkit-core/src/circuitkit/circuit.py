@@ -1,8 +1,10 @@
 """A scored graph and the part of it that is kept."""
 
+import hashlib
 import os
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -13,6 +15,10 @@ from circuitkit.config.document import checked
 from circuitkit.errors import InputError
 from circuitkit.graph import Graph
 from circuitkit.hookspecs import Scope
+from circuitkit.rendering import inline_page, write_page
+
+if TYPE_CHECKING:
+    from circuitkit.tracing import CircuitModel
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +30,8 @@ class Provenance:
     algorithm: str
     config: dict[str, Any] = attrs.Factory(dict)
     """The resolved discovery config."""
+    posing: dict[str, Any] = attrs.Factory(dict)
+    """The task's settings that decide a prompt's tokens."""
     precision: str | None = None
     """The one that was really used."""
     model_fingerprint: str | None = None
@@ -32,6 +40,8 @@ class Provenance:
     """Where the rows used are in the data."""
     row_keys: list[str] = attrs.Factory(list)
     """A hash of each one's prompt."""
+    examples: list[dict[str, Any]] = attrs.Factory(list)
+    """A few of them as tokens."""
     performance: dict[str, Any] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
     versions: dict[str, str] = attrs.Factory(dict)
@@ -46,7 +56,19 @@ class Circuit:
     """[component] True for what is kept."""
     pruning: PruningConfig
     provenance: Provenance
+    unscored: tuple[int, ...] = ()
+    """Components that an imported file gave no score. They are always kept, and never counted."""
     artifact_path: Path | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the scores, the selection or the model."""
+        parts = (
+            self.values.numpy().tobytes(),
+            self.mask.numpy().tobytes(),
+            self.model_name.encode(),
+        )
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     @property
     def level(self) -> str:
@@ -110,6 +132,7 @@ class Circuit:
             PruningConfig, target_sparsity=sparsity, scope=scope or self.pruning.scope
         )
         mask = self.graph.select(self.values, pruning.target_sparsity, pruning.scope)
+        mask[list(self.unscored)] = True
         return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
 
     def save(self, path: str | os.PathLike[str]) -> "Circuit":
@@ -120,6 +143,27 @@ class Circuit:
             raise InputError(f"A circuit's file name must end in .pt; got '{path}'")
         save_circuit(self, Path(path))
         return attrs.evolve(self, artifact_path=Path(path))
+
+    def attach(self, model: Any = None, tokenizer: Any = None) -> "CircuitModel":
+        """The model under this circuit. `model` is a name or a model; by default, its own."""
+        from circuitkit.tracing import CircuitModel
+
+        return CircuitModel(self, model, tokenizer)
+
+    @cached_property
+    def _attached(self) -> "CircuitModel":
+        return self.attach()
+
+    def trace(self, prompt: str, corrupted_prompt: str | None = None, **settings: Any) -> Any:
+        """An nnsight trace of the circuit's own model under it; see `CircuitModel.trace`."""
+        return self._attached.trace(prompt, corrupted_prompt, **settings)
+
+    def plot(self, output_path: str | os.PathLike[str]) -> None:
+        """Write the report page, without an evaluation."""
+        write_page(Path(output_path), self, None)
+
+    def _repr_html_(self) -> str:
+        return inline_page(self, None)
 
     def __repr__(self) -> str:
         kept = (

@@ -1,6 +1,6 @@
 """The main job: a config in, a circuit out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -11,11 +11,12 @@ from circuitkit import __version__
 from circuitkit.circuit import Circuit, Provenance
 from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
 from circuitkit.config.document import plain
+from circuitkit.data.example import Example
 from circuitkit.data.preparing import Sample, prepare
 from circuitkit.engine.checks import settle_precision
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
-from circuitkit.engine.products import dtype_name
+from circuitkit.engine.products import dtype_name, own_modes
 from circuitkit.errors import InputError
 from circuitkit.files import check_writable
 from circuitkit.hookspecs import Metric
@@ -24,16 +25,22 @@ from circuitkit.monitor import Monitor
 from circuitkit.performance import measure_performance
 from circuitkit.plugins import registry
 
+POSING = ("chat_template_mode", "prepend_bos", "reply_prefix")
 
-def set_up(request: Discovery, model: Model, monitor: Monitor) -> tuple[Sample, Experiment]:
-    """The rows that a request asks for, and the experiment that its algorithm is given."""
-    settings, data = request.settings, request.settings.data_params
-    sample = prepare(
-        request.task, model, data.num_examples, monitor, seed=settings.seed, shuffle=data.shuffle
-    )
-    experiment = Experiment(
+
+def draw_rows(request: Discovery, model: Model, monitor: Monitor) -> Sample:
+    data, seed = request.settings.data_params, request.settings.seed
+    return prepare(request.task, model, data.num_examples, monitor, seed=seed, shuffle=data.shuffle)
+
+
+def set_up(
+    request: Discovery, model: Model, examples: Sequence[Example], monitor: Monitor
+) -> Experiment:
+    """The experiment that a request's algorithm is given."""
+    settings = request.settings
+    return Experiment(
         model,
-        sample.examples,
+        examples,
         registry().find(Metric, request.task.metric).load(),
         level=settings.granularity,
         intervention=settings.intervention,
@@ -41,11 +48,9 @@ def set_up(request: Discovery, model: Model, monitor: Monitor) -> tuple[Sample, 
         seed=settings.seed,
         monitor=monitor,
     )
-    settle_precision(experiment)
-    return sample, experiment
 
 
-def _score(request: Discovery, experiment: Experiment) -> Tensor:
+def score_components(request: Discovery, experiment: Experiment) -> Tensor:
     name, graph = request.algorithm.name, experiment.graph
     scores = torch.as_tensor(request.algorithm.load()(experiment, request.options))
     if scores.shape != (graph.size,):
@@ -71,13 +76,15 @@ def _score(request: Discovery, experiment: Experiment) -> Tensor:
     return scores.detach().float().cpu().clone()
 
 
-@torch.inference_mode(False)
+@own_modes()
 def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
     """Run a checked request on a loaded model. Writes nothing."""
     for note in request.notes:
         monitor.note(note)
-    sample, experiment = set_up(request, model, monitor)
-    scores = _score(request, experiment)
+    sample = draw_rows(request, model, monitor)
+    experiment = set_up(request, model, sample.examples, monitor)
+    settle_precision(experiment)
+    scores = score_components(request, experiment)
     performance = measure_performance(experiment, request.task.metric, sample.encoder.chat)
     libraries = {name: version(name) for name in ("torch", "transformers", "nnsight")}
     provenance = Provenance(
@@ -85,11 +92,13 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
         task=request.task.name,
         algorithm=request.algorithm.name,
         config=request.resolved(),
+        posing={key: getattr(request.task, key) for key in POSING},
         precision=dtype_name(model.precision),
         model_fingerprint=model.fingerprint,
         data_fingerprint=sample.fingerprint,
         lines=[row.line for row in sample.rows],
         row_keys=sample.keys,
+        examples=sample.shown(),
         performance=plain(performance),
         notes=list(monitor.notes),
         versions={"circuitkit": __version__, **libraries},

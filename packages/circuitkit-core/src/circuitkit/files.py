@@ -1,18 +1,28 @@
-"""Write files so that a failed or interrupted run leaves the earlier ones whole."""
+"""Read and write result files. A failed or interrupted run leaves the earlier ones whole."""
 
 import contextlib
+import gzip
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from circuitkit.errors import InputError
+from circuitkit.errors import InputError, first_line
+
+MAX_JSON_BYTES = 2**30
 
 
-def check_writable(path: Path) -> None:
-    """Fail now rather than after the work. Creates nothing."""
+def check_writable(
+    path: Path, spare: Iterable[Path | None] = (), suffixes: Sequence[str] = ()
+) -> None:
+    """Fail now rather than after the work. `spare` holds the inputs. Creates nothing."""
+    if suffixes and path.suffix not in suffixes:
+        raise InputError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}")
+    if any(other and other.resolve() == path.resolve() for other in spare):
+        raise InputError(f"Cannot write {path}: it is this command's input; choose another path")
     try:
         if path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder; give a file's name")
@@ -45,3 +55,17 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n").encode()
+
+
+def read_json(path: Path) -> Any:
+    """A JSON file, gzipped if its name ends in .gz."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            data = file.read(MAX_JSON_BYTES + 1)
+        if len(data) <= MAX_JSON_BYTES:
+            return json.loads(data)
+    except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or is not JSON: {first_line(error)}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}") from None
+    raise InputError(f"{path} is over the 1 GiB limit for JSON")

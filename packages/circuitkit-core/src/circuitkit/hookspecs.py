@@ -64,7 +64,10 @@ class Algorithm(Provider):
     needs_pairs: bool = False
     """Whether it needs corrupted prompts even when the intervention does not."""
     gradients: Literal["none", "clean", "path"] = "none"
-    """Where it differentiates the metric: nowhere, on the clean run alone, or elsewhere too."""
+    """Where it differentiates the metric: nowhere, on the clean run alone, or elsewhere too.
+
+    A property of this name on the options overrides it.
+    """
 
 
 @attrs.frozen
@@ -98,11 +101,37 @@ class Metric(Provider):
     hook = "circuitkit_metrics"
     noun = "metric"
 
-    reads: Literal["contrast", "first", "answer"] = "contrast"
-    """The first token where answer and foil differ, the answer's first token, or all of its."""
+    reads: Literal["contrast", "answer"] = "contrast"
+    """The first token where answer and foil differ, or every token of the answer."""
     differentiable: bool = True
     flat_at_clean: bool = False
     """Whether its gradient is zero on the clean run, as a divergence from that run is."""
+
+
+@attrs.frozen(kw_only=True)
+class Pillar(Provider):
+    """Target: `(evaluation, options) -> Finding`."""
+
+    hook = "circuitkit_pillars"
+    noun = "pillar"
+
+    keys: tuple[str, ...] = ()
+    """Its keys in a report. They are null when it is not run."""
+    default: bool = False
+    """Whether it is quick enough to run when no pillars are named."""
+    needs_pairs: bool = False
+    needs_signal: bool = True
+    """Whether it divides by the model's own effect, and so is undefined without one."""
+    rediscovers: bool = False
+    """Whether it runs the circuit's algorithm again, which an imported circuit cannot do."""
+
+
+@attrs.frozen
+class Renderer(Provider):
+    """Target: `(circuit, report or None) -> str`. Its name is the file suffix that it writes."""
+
+    hook = "circuitkit_renderers"
+    noun = "report format"
 
 
 @attrs.frozen(kw_only=True)
@@ -136,7 +165,16 @@ class Family(Offer):
     """The config key that holds the soft cap on logits."""
 
 
-KINDS: tuple[type[Offer], ...] = (Algorithm, Corruption, Source, NamedTask, Metric, Family)
+KINDS: tuple[type[Offer], ...] = (
+    Algorithm,
+    Corruption,
+    Source,
+    NamedTask,
+    Metric,
+    Family,
+    Pillar,
+    Renderer,
+)
 
 
 @hookspec
@@ -172,4 +210,16 @@ def circuitkit_metrics() -> list[Metric]:
 @hookspec
 def circuitkit_families() -> list[Family]:
     """Return the model families that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_pillars() -> list[Pillar]:
+    """Return the evaluation pillars that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_renderers() -> list[Renderer]:
+    """Return the report formats that this plugin offers."""
     return []

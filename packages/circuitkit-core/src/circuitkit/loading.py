@@ -1,17 +1,22 @@
 """Load a Hugging Face model, or take one that is already loaded, and ready it for the engine."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 import transformers
 
+from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import ModelConfig
+from circuitkit.config.document import checked
 from circuitkit.engine.checks import check_family
 from circuitkit.engine.model import Model
-from circuitkit.engine.products import is_native
+from circuitkit.engine.products import is_native, own_modes
+from circuitkit.engine.twin import uncompiled
 from circuitkit.errors import InputError, first_line
 from circuitkit.hookspecs import Family
 from circuitkit.monitor import Monitor
@@ -74,16 +79,20 @@ def load_stock(name: str, trust_remote_code: bool = False) -> Any:
     return stock
 
 
-@torch.inference_mode(False)
+@own_modes()
 def load_model(
     config: ModelConfig, monitor: Monitor, stock: Any = None, tokenizer: Any = None
 ) -> Model:
     """`stock` and `tokenizer` are used in place of the named ones when given, and not changed."""
     name = config.name
+    if stock is not None and not isinstance(uncompiled(stock), transformers.PreTrainedModel):
+        raise InputError(
+            f"`model` must be a loaded transformers model, not a {type(stock).__name__}"
+        )
     monitor.progress(f"Loading {name}", 0)
     follows_stock = stock is not None and config.device == "auto"
     device = stock.device if follows_stock else find_device(config.device)
-    stock = load_stock(name, config.trust_remote_code) if stock is None else stock
+    stock = load_stock(name, config.trust_remote_code) if stock is None else uncompiled(stock)
     family = find_family(name, stock.config)
     if stock.get_output_embeddings() is None:
         raise InputError(f"'{name}' has no language-model head; load it with AutoModelForCausalLM")
@@ -106,3 +115,43 @@ def load_model(
     model.set_precision(precision)
     monitor.progress(f"Loading {name}", 1)
     return model
+
+
+def load_for(
+    circuit: Circuit, monitor: Monitor, model: Any, tokenizer: Any, **settings: Any
+) -> Model:
+    """The circuit's own model, unless `model` names another or is one.
+
+    A stored circuit never decides the device, nor whether remote code may run.
+    """
+    named = isinstance(model, str | os.PathLike)
+    name = str(model) if named else getattr(model, "name_or_path", "") or circuit.model_name
+    if not name and model is None:
+        raise InputError("This circuit does not say which model it is for; give one with --model")
+    own = {"precision": circuit.provenance.config.get("model", {}).get("precision")}
+    given = {key: value for key, value in settings.items() if value is not None}
+    config = checked(ModelConfig, name=name or "model", **own | given)
+    return load_model(config, monitor, None if named else model, tokenizer)
+
+
+def check_fit(circuit: Circuit, model: Model, allow_other_weights: bool) -> None:
+    """Refuse a circuit that was found on another model."""
+    found, actual = attrs.asdict(circuit.graph.shape), attrs.asdict(model.shape)
+    if circuit.graph.level != "edge":
+        del found["parallel"]  # it changes only the edges, and some files do not record it
+    # An imported circuit has 0 for the sizes that its file does not give.
+    known = {key: value for key, value in found.items() if value or key == "parallel"}
+    if wrong := [
+        f"{key} {value}, not {actual[key]}" for key, value in known.items() if value != actual[key]
+    ]:
+        raise InputError(
+            f"The circuit is for another model than '{model.name}': it has {'; '.join(wrong)}. "
+            f"Use {circuit.model_name or 'the model that it was found on'}."
+        )
+    fingerprint = circuit.provenance.model_fingerprint
+    if fingerprint and fingerprint != model.fingerprint and not allow_other_weights:
+        raise InputError(
+            f"The circuit is for another model: the weights of '{model.name}' are not those of "
+            f"'{circuit.model_name}' when it was found. Pass --allow-other-weights if that is "
+            "meant."
+        )

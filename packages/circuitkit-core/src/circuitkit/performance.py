@@ -31,20 +31,22 @@ class Performance:
 
 
 def answer_statistics(readout: Readout) -> Tensor:
-    """[4, example] At the answer's first scored token: its probability, whether it beats the
-    foil (NaN with no foil), whether it is the likeliest token, and which token is."""
+    """[4, example] The probability of the answer's least likely scored token, whether the answer
+    beats the foil (NaN with none), whether it is the likeliest throughout, and the token that is
+    likeliest at its weakest place."""
     targets, logits = readout.targets, readout.logits()[0]
     right, predicted = readout.right()[0], logits.argmax(-1)
     beats = torch.where(targets.wrong[:, 0] < 0, torch.nan, (right > readout.wrong()[0]).float())
     on_top = (targets.right == predicted[:, None]).any(-1)
-    values = torch.stack([(right - logits.logsumexp(-1)).exp(), beats, on_top, predicted])
-    first = torch.searchsorted(
-        targets.example, torch.arange(targets.examples, device=logits.device)
-    )
-    return values[:, first]
+    values = torch.stack([(right - logits.logsumexp(-1)).exp(), beats, on_top, predicted]).cpu()
+    columns = []
+    for reads in values.split(targets.example.bincount().tolist(), 1):
+        probability, _, _, token = reads[:, reads[0].argmin()]
+        columns.append(torch.stack([probability, reads[1].nanmean(), reads[2].min(), token]))
+    return torch.stack(columns, 1).to(logits.device)
 
 
-def _gap_problem(gaps: Tensor) -> str | None:
+def gap_problem(gaps: Tensor) -> str | None:
     mean = float(gaps.mean())
     error = float(gaps.std() / len(gaps) ** 0.5) if len(gaps) > 1 else 0
     if abs(mean) <= max(2 * error, 1e-6):
@@ -64,7 +66,7 @@ def measure_performance(experiment: Experiment, metric: str, chat: bool) -> Perf
     clean, corrupted, probability, beats, on_top, predicted = experiment.per_example(values)
     commonest = Counter(predicted.long().tolist()).most_common(3)
     predictions = [experiment.model.tokenizer.decode([token]) for token, _ in commonest]
-    problem = _gap_problem(clean - corrupted) if experiment.paired else None
+    problem = gap_problem(clean - corrupted) if experiment.paired else None
     if probability.mean() < LEAST_PROBABILITY:
         problem = f"it gives the answers a mean probability of {probability.mean():.2g}"
     if problem:

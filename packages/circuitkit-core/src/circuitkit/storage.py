@@ -1,20 +1,19 @@
 """The stored circuit: a `.pt` file of tensors and plain values, and a JSON file for people."""
 
-import io
 import os
-import zipfile
 from pathlib import Path
 from typing import Any, get_args
 
 import attrs
 import cattrs
-import torch
 
 from circuitkit.circuit import Circuit, Provenance
 from circuitkit.config.discovery import PruningConfig
 from circuitkit.config.document import plain
 from circuitkit.errors import InputError, first_line
-from circuitkit.files import json_bytes, write_files
+from circuitkit.files import json_bytes, read_json, write_files
+from circuitkit.formats import mib, peer
+from circuitkit.formats.tensor_file import read_tensors, tensor_bytes
 from circuitkit.graph import Granularity, Graph, Shape
 
 FORMAT_VERSION = 1
@@ -48,29 +47,11 @@ def save_circuit(circuit: Circuit, path: Path) -> None:
         "level": circuit.graph.level,
         "scores": circuit.values,
         "kept": circuit.mask,
+        "unscored": list(circuit.unscored),
         "pruning": plain(circuit.pruning),
         "provenance": plain(circuit.provenance),
     }
-    buffer = io.BytesIO()
-    torch.save(stored, buffer)
-    write_files({scores_path(path): json_bytes(summary(circuit)), path: buffer.getvalue()})
-
-
-def read_tensors(path: Path) -> Any:
-    """A `.pt` file's contents, provided that they are whole and only tensors and plain values."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()  # torch.load does not compare checksums
-        if not damaged:
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}") from None
-    except Exception:  # damage shows up as nearly any exception
-        pass
-    raise InputError(
-        f"{path} is damaged, or is not a .pt file of tensors and plain values. "
-        "Copy it again, or rerun the command that wrote it."
-    )
+    write_files({scores_path(path): json_bytes(summary(circuit)), path: tensor_bytes(stored)})
 
 
 def _restore(stored: dict[str, Any]) -> Circuit:
@@ -89,24 +70,48 @@ def _restore(stored: dict[str, Any]) -> Circuit:
         graph=graph,
         values=values.float(),
         mask=mask.bool(),
+        unscored=tuple(range(graph.size)[index] for index in stored["unscored"]),
         pruning=cattrs.structure(stored["pruning"], PruningConfig),
         provenance=cattrs.structure(stored["provenance"], Provenance),
     )
 
 
-def load_circuit(circuit_path: str | os.PathLike[str]) -> Circuit:
-    """Open a stored circuit. No code in the file is ever run."""
-    path = Path(circuit_path)
-    stored = read_tensors(path)
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path} is not a circuit: it has no format_version")
-    if version > FORMAT_VERSION:
+def _read_native(stored: dict[str, Any], path: Path) -> Circuit:
+    if (version := stored["format_version"]) > FORMAT_VERSION:
         raise InputError(
             f"{path} has format_version {version}, and this CircuitKit reads up to "
             f"{FORMAT_VERSION}. Upgrade CircuitKit to open it."
         )
+    return _restore(stored)
+
+
+def load_circuit(circuit_path: str | os.PathLike[str]) -> Circuit:
+    """Open a circuit of ours, of MIB's or of the other CircuitKit's. No code in it is ever run."""
+    path = Path(circuit_path)
+    stored = read_json(path) if path.suffix.lower() in (".json", ".gz") else read_tensors(path)
+    keys = stored.keys() if isinstance(stored, dict) else ()
+    if "pruned" in keys and path.name.endswith("_scores.json"):  # only a summary of our own file
+        return load_circuit(path.with_name(path.name.removesuffix("_scores.json") + ".pt"))
+    readers = {"format_version": _read_native, "cfg": mib.read, "node_scores": peer.read}
+    reader = next((reader for key, reader in readers.items() if key in keys), None)
+    if reader is None:
+        raise InputError(
+            f"{path} is not a circuit. Give a .pt file that `circuitkit discover` wrote, MIB's "
+            "importances.json or .pt, or the other CircuitKit's _scores.json."
+        )
     try:
-        return attrs.evolve(_restore(stored), artifact_path=path)
-    except (AttributeError, KeyError, TypeError, ValueError, cattrs.BaseValidationError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}); run discovery again") from error
+        return attrs.evolve(reader(stored, path), artifact_path=path)
+    except InputError:
+        raise
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        cattrs.BaseValidationError,
+    ) as error:
+        cause = (
+            f"{error} is missing or unknown" if isinstance(error, KeyError) else first_line(error)
+        )
+        raise InputError(f"{path} is damaged: {cause}. Copy it again, or write it anew.") from error

@@ -45,7 +45,7 @@ def circuitkit_metrics() -> list[Metric]:
             "kl",
             f"{home}:negative_kl",
             summary="Minus the KL divergence from the clean run",
-            reads="first",
+            reads="answer",
             flat_at_clean=True,
         ),
         Metric(

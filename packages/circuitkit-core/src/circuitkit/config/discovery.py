@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from circuitkit.config.document import Document, at_least, is_fraction, is_offered, plain
-from circuitkit.data.task import ChatMode, Task
-from circuitkit.errors import suggest
+from circuitkit.data.task import ChatMode, Task, resolve
 from circuitkit.hookspecs import Algorithm, Intervention, Level, Metric, Scope
 from circuitkit.plugins import registry
 from circuitkit.tasks import get_task, is_task_path
@@ -20,7 +19,7 @@ Precision = Literal["bfloat16", "float16", "float32"]
 
 
 def is_device(_: Any, __: Any, value: str) -> None:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", value):
         raise ValueError(f"got '{value}'; choose from: auto, cpu, cuda, cuda:N, mps")
 
 
@@ -110,26 +109,10 @@ class Discovery:
 
 
 def _read_options(document: Document, values: Mapping[str, Any], notes: list[str]) -> Any:
-    """The keys under `discovery` that are the algorithm's own."""
-    algorithms = registry().all(Algorithm)
     name = values.get("algorithm")
-    chosen = next((a for a in algorithms if name in (a.name, *a.aliases)), None)
-    shared = attrs.fields_dict(DiscoverySection)
-    own = attrs.fields_dict(chosen.options) if chosen else {}
-    others = {key for algorithm in algorithms for key in attrs.fields_dict(algorithm.options)}
-    for key in values:
-        if key in shared or key in own:
-            continue
-        if key in others:
-            notes.append(f"'{name}' does not use discovery.{key}, so it is ignored.")
-        elif key in DiscoverySection.unsupported:
-            document.fault(("discovery", key), "not supported; remove it")
-        else:
-            document.fault(
-                ("discovery", str(key)), f"unknown key; {suggest(str(key), [*shared, *own])}"
-            )
-    given = {key: value for key, value in values.items() if key in own}
-    return document.read(chosen.options, given, "discovery") if chosen else None
+    chosen = [a for a in registry().all(Algorithm) if name in (a.name, *a.aliases)]
+    options = document.read_options(Algorithm, chosen, DiscoverySection, values, "discovery", notes)
+    return options[0] if options else None
 
 
 def find_task(document: Document, value: Any, *path: str) -> Task | None:
@@ -149,7 +132,9 @@ def find_model(document: Document, name: str, *path: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
-def _check_together(document: Document, settings: DiscoverySection, task: Task) -> None:
+def _check_together(
+    document: Document, settings: DiscoverySection, options: Any, task: Task
+) -> None:
     algorithm = registry().find(Algorithm, settings.algorithm)
     metric, name = registry().find(Metric, task.metric), algorithm.name
     for key, offered in (("level", algorithm.levels), ("intervention", algorithm.interventions)):
@@ -171,12 +156,12 @@ def _check_together(document: Document, settings: DiscoverySection, task: Task) 
             ("discovery", "task"),
             f"the metric '{metric.name}' is for reporting only; discover with: {', '.join(usable)}",
         )
-    elif metric.flat_at_clean and algorithm.gradients == "clean":
+    elif metric.flat_at_clean and getattr(options, "gradients", algorithm.gradients) == "clean":
         able = [a.name for a in registry().all(Algorithm) if a.gradients == "path"]
         document.fault(
             ("discovery", "algorithm"),
             f"'{name}' takes its gradient on the clean run, where that of '{metric.name}' is zero; "
-            f"use {' or '.join(able)}, or a metric from: {', '.join(usable)}",
+            f"use {' or '.join(able)} with several steps, or a metric from: {', '.join(usable)}",
         )
 
 
@@ -197,13 +182,12 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
     if not isinstance(values, Mapping):
         document.finish()
     assert isinstance(values, Mapping)
-    shared = {key: values[key] for key in attrs.fields_dict(DiscoverySection) if key in values}
-    settings = document.read(DiscoverySection, shared, "discovery")
+    settings = document.read_own(DiscoverySection, values, "discovery")
     notes: list[str] = []
     options = _read_options(document, values, notes)
     task = values.get("task") and find_task(document, values["task"], "discovery", "task")
     if settings and task:
-        _check_together(document, settings, task)
+        _check_together(document, settings, options, task)
     elif settings and task is not None:
         document.fault(("discovery", "task"), "required, but empty")
     output = document.values.get("output_path")
@@ -227,6 +211,6 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
         options=options,
         task=attrs.evolve(task, chat_template_mode=mode),
         pruning=file.pruning,
-        output_path=Path(file.output_path or f"results/{stem}.pt").expanduser(),
+        output_path=resolve(Path(), file.output_path or f"results/{stem}.pt"),
         notes=tuple(notes),
     )

@@ -8,7 +8,7 @@ import os
 import textwrap
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -17,8 +17,9 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
 from circuitkit.config.yaml_file import KeyPath, read_yaml
+from circuitkit.data.task import resolve
 from circuitkit.errors import InputError, suggest
-from circuitkit.hookspecs import Offer
+from circuitkit.hookspecs import Offer, Provider
 from circuitkit.plugins import registry
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def _shown(value: Any) -> str:
 
 
 def _text(value: Any, _: type) -> str:
-    if isinstance(value, str | os.PathLike | numbers.Real) and str(value).strip(" "):
+    if isinstance(value, str | os.PathLike | numbers.Real):
         return str(value)
     raise ValueError(f"expected text, got {_shown(value)}")
 
@@ -121,7 +122,8 @@ def _section(cls: type) -> Callable[[Any, type], Any]:
         if not isinstance(value, Mapping):
             keys = ", ".join(field.name for field in fields)
             raise ValueError(f"expected a section with keys under it ({keys}), got {_shown(value)}")
-        return build({str(key): item for key, item in value.items() if item is not None}, cls)
+        given = {str(key): item for key, item in value.items() if item not in (None, "")}
+        return build(given, cls)
 
     return structure
 
@@ -148,6 +150,20 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value if value is None or type(value) in (str, int, bool) else str(value)
+
+
+def _unknown(key: str, section: type, known: Iterable[str]) -> str:
+    """A section's `unsupported` keys are the other CircuitKit's, so they are no misspellings."""
+    if key in getattr(section, "unsupported", ()):
+        return "not supported; remove it"
+    for field in attrs.fields(section):
+        if (
+            isinstance(field.type, type)
+            and attrs.has(field.type)
+            and key in attrs.fields_dict(field.type)
+        ):
+            return f"unknown key; did you mean '{field.name}.{key}'?"
+    return f"unknown key; {suggest(key, known)}"
 
 
 class Document:
@@ -177,7 +193,7 @@ class Document:
 
     def locate(self, name: str, *path: str) -> Path:
         """The input path at a key: relative to the file, or to the shell if a flag gave it."""
-        return (Path() if path in self._overridden else self.folder) / Path(name).expanduser()
+        return resolve(Path() if path in self._overridden else self.folder, name)
 
     def fault(self, path: KeyPath, message: str) -> None:
         line = None if path in self._overridden else self.lines.get(path)
@@ -200,6 +216,33 @@ class Document:
             self._record(error, path)
             return None
 
+    def read_own(self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
+        """Like `read`, for a section in which other keys are someone else's."""
+        own = attrs.fields_dict(cls)  # type: ignore[arg-type]
+        return self.read(cls, {key: value for key, value in values.items() if key in own}, *path)
+
+    def read_options(
+        self,
+        kind: type[Provider],
+        chosen: Sequence[Provider],
+        section: type,
+        values: Mapping[str, Any],
+        name: str,
+        notes: list[str],
+    ) -> list[Any]:
+        """Each chosen plugin's options, from the keys of a section that are not its own."""
+        known = {
+            key for cls in (section, *(c.options for c in chosen)) for key in attrs.fields_dict(cls)
+        }
+        others = {key for offer in registry().all(kind) for key in attrs.fields_dict(offer.options)}
+        for key in (str(key) for key in values if key not in known):
+            if key in others:
+                users = " or ".join(f"'{offer.name}'" for offer in chosen)
+                notes.append(f"{name}.{key} is ignored: it is not an option of {users}.")
+            else:
+                self.fault((name, key), _unknown(key, section, known))
+        return [self.read_own(offer.options, values, name) for offer in chosen]
+
     def _record(self, error: BaseException, path: KeyPath) -> None:
         if isinstance(error, cattrs.ClassValidationError):
             named, unnamed = error.group_exceptions()
@@ -208,13 +251,8 @@ class Document:
             for inner in unnamed:
                 self._record(inner, path)
         elif isinstance(error, cattrs.ForbiddenExtraKeysError):
-            known = [field.name for field in attrs.fields(error.cl)]
             for key in sorted(error.extra_fields):
-                refused = key in getattr(error.cl, "unsupported", ())
-                hint = (
-                    "not supported; remove it" if refused else f"unknown key; {suggest(key, known)}"
-                )
-                self.fault((*path, key), hint)
+                self.fault((*path, key), _unknown(key, error.cl, attrs.fields_dict(error.cl)))
         elif isinstance(error, KeyError):
             self.fault(path, "required, but missing")
         else:

@@ -28,6 +28,11 @@ class Schema:
     corrupted_prompt: str | None = None
     corrupted_answer: str | None = None
 
+    def __attrs_post_init__(self) -> None:
+        columns = [name for name in attrs.astuple(self) if name]
+        if twice := [name for name in columns if columns.count(name) > 1]:
+            raise ValueError(f"the column '{twice[0]}' is given twice; each part needs its own")
+
 
 @attrs.frozen(kw_only=True)
 class CorruptionSection:
@@ -42,6 +47,7 @@ class TaskFile:
     name: str
     description: str = ""
     source: dict[str, Any]
+    test_source: dict[str, Any] | None = None
     schema: Schema
     corruption: CorruptionSection | None = None
     metric: str = attrs.field(default="logit_diff", validator=is_offered(Metric))
@@ -60,6 +66,12 @@ class SourceRows:
     schema: Schema
     folder: Path
 
+    @property
+    def origin(self) -> str:
+        return getattr(self.options, "path", None) or getattr(
+            self.options, "dataset_id", self.source.name
+        )
+
     def __call__(self, context: Context | None = None) -> Iterator[Row]:
         mapped = {part: name for part, name in attrs.asdict(self.schema).items() if name}
         # Columns that are simply named after a part need no mapping.
@@ -68,6 +80,11 @@ class SourceRows:
         columns = mapped | unmapped
         for record in self.source.load()(self.options, request):
             cells: dict[str, Any] = {part: record.cells.get(name) for part, name in columns.items()}
+            for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):
+                if isinstance(listed := cells[part], list) and all(
+                    isinstance(x, str) for x in listed
+                ):
+                    cells[part], cells[more] = next(iter(listed), ""), tuple(listed[1:])
             yield Row(**cells, line=record.line)
 
 
@@ -106,25 +123,35 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
             if alias in schema and key not in schema:
                 schema[key] = schema.pop(alias)
     file = document.read(TaskFile, document.values)
-    source, strategy = _read_source(document, "source"), _read_strategy(document)
+    sources = {key: _read_source(document, key) for key in ("source", "test_source")}
+    strategy = _read_strategy(document)
+    # The data is tried even when other keys are wrong, so that its faults are reported with them.
+    columns = file.schema if file else Document({}, "").read(Schema, schema)
+    rows = {
+        key: SourceRows(*source, columns, document.folder.absolute())
+        for key, source in sources.items()
+        if source and source[1] is not None and columns
+    }
+    paired = {}
+    for key, read in rows.items():
+        with document.at(key):
+            if not (first := list(itertools.islice(read(), 1000))):
+                raise InputError(f"{read.origin} has no rows")
+            paired[key] = any(row.corrupted_prompt is not None for row in first)
+    if len(set(paired.values())) > 1:
+        document.fault(("test_source",), "must have the same columns as source")
     document.finish()
-    assert file and source
-    rows = SourceRows(*source, file.schema, document.folder.absolute())
-    origin = getattr(source[1], "path", None) or getattr(source[1], "dataset_id", file.name)
-    with document.at("source"):
-        if not (first := list(itertools.islice(rows(), 1000))):
-            raise InputError(f"{origin} has no rows")
-    document.finish()
+    assert file
     return Task(
         name=file.name,
-        rows=rows,
-        paired=any(row.corrupted_prompt is not None for row in first),
+        rows=rows["source"],
+        test_rows=rows.get("test_source"),
+        paired=paired["source"],
         corruption=strategy,
         metric=file.metric,
         chat_template_mode=file.chat_template_mode,
         prepend_bos=file.prepend_bos,
         reply_prefix=file.reply_prefix,
         unequal_lengths=file.unequal_lengths,
-        origin=str(origin),
         file=None if isinstance(path, Mapping) else Path(path).resolve(),
     )

@@ -69,6 +69,8 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context})" if error.context else ""
+        if "\xa0" in text:
+            context += "; the file has non-breaking spaces, which YAML does not count as spaces"
         raise InputError(
             f"{origin}, line {line}: not valid YAML: {error.problem}{context}"
         ) from None

@@ -120,16 +120,17 @@ def _targets(
     answers: Sequence[Tokens], foils: Sequence[Tokens], reads: str
 ) -> tuple[Tokens, tuple[Target, ...]]:
     """The answer's tokens that go on the end of both prompts, and what is scored."""
-    start = common_length(*answers, *foils) if reads == "contrast" and foils else 0
-    if any(len(tokens) == start for tokens in (*answers, *foils)):
-        raise Unusable("an answer and a foil of which one begins with the other's tokens")
-    right = tuple(dict.fromkeys(tokens[start] for tokens in answers))
-    wrong = tuple(dict.fromkeys(tokens[start] for tokens in foils))
-    if set(right) & set(wrong):
-        if reads == "contrast":
-            raise Unusable("right and wrong answers that share the token compared")
-        wrong = ()
+    start = common_length(*answers, *foils) if foils else 0
+    right, wrong = (
+        tuple(dict.fromkeys(tokens[start] for tokens in group if len(tokens) > start))
+        for group in (answers, foils)
+    )
+    distinct = min(map(len, (*answers, *foils))) > start and not set(right) & set(wrong)
     if reads == "answer" and len(answers) == 1:
-        later = [Target((token,), ()) for token in answers[0][1:]]
-        return answers[0][:-1], (Target(right, wrong), *later)
+        return answers[0][:-1], tuple(
+            Target((token,), wrong if distinct and place == start else ())
+            for place, token in enumerate(answers[0])
+        )
+    if not distinct:
+        raise Unusable("an answer that begins with its foil's tokens, or the reverse")
     return answers[0][:start], (Target(right, wrong),)

@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import attrs
 
 from circuitkit.data.encoding import Encoder, Unusable
-from circuitkit.data.example import Example, Tokens
+from circuitkit.data.example import Example, Tokens, common_length
 from circuitkit.data.likelihood import (
     foils_from_answers,
     foils_from_vocabulary,
@@ -21,6 +22,7 @@ from circuitkit.hookspecs import Corruption, Metric
 from circuitkit.monitor import Monitor
 from circuitkit.plugins import registry
 
+ROWS_TO_CONDEMN = 200
 SPARE_ROWS = 2000
 """Candidates held beyond those asked for: replacements for unusable rows, and possible foils."""
 
@@ -41,6 +43,32 @@ class Sample:
     def keys(self) -> list[str]:
         return [row_key(row) for row in self.rows]
 
+    def shown(self, count: int = 5) -> list[dict[str, Any]]:
+        """The first rows as the model sees them: token by token, with the span that differs."""
+
+        def spell(tokens: Tokens) -> list[str]:
+            return [self.encoder.tokenizer.decode([token]) for token in tokens]
+
+        shown = []
+        for row, example in zip(self.rows[:count], self.examples, strict=False):
+            clean, corrupted = example.clean, example.corrupted or example.clean
+            start = common_length(clean, corrupted)
+            shown.append(
+                {
+                    "line": row.line,
+                    "clean": spell(clean),
+                    "corrupted": spell(example.corrupted or ()),
+                    "same_start": start,
+                    "same_end": common_length(clean[start:][::-1], corrupted[start:][::-1]),
+                    "scored": len(example.targets),
+                    "answer": [
+                        token for target in example.targets for token in spell(target.right)
+                    ],
+                    "foil": [token for target in example.targets for token in spell(target.wrong)],
+                }
+            )
+        return shown
+
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.examples).encode()).hexdigest()[:16]
@@ -49,7 +77,7 @@ class Sample:
 class _Preparation:
     def __init__(self, task: Task, model: Model, pool: Pool, seed: int, monitor: Monitor) -> None:
         self.task, self.model, self.pool, self.monitor = task, model, pool, monitor
-        self.origin = task.origin or task.name
+        self.origin = task.origin
         self.reads = registry().find(Metric, task.metric).reads
         self.encoder = Encoder.of(task, model.tokenizer, model.context)
         self.strategy = None
@@ -182,7 +210,7 @@ def prepare(
     needs_foil = registry().find(Metric, task.metric).reads == "contrast"
     rows = task.rows(Context(model.tokenizer, seed))
     pool = Pool.draw(rows, 2 * count + SPARE_ROWS, seed if shuffle else None, needs_foil, exclude)
-    origin, left_out = task.origin or task.name, pool.left_out
+    origin, left_out = task.origin, pool.left_out
     if pool.seen and not pool.rows:
         raise AllRowsSeen(f"Discovery saw every usable row of {origin}")
     found_in_text = left_out.counts.total()
@@ -193,8 +221,12 @@ def prepare(
         more = pool.rows[tried : tried + count - len(chosen)]
         chosen += preparation.convert(more)
         tried += len(more)
-    # Only the rows tried are tokenised, so their share stands for the rest.
-    if not chosen or (1 - found_in_text / pool.total) * len(chosen) / tried < 0.5:
+    # Only the rows tried are tokenised, so their share stands for the rest, once there are enough.
+    usable, readable = len(chosen), 1 - found_in_text / max(pool.total, 1)
+    if readable * usable < tried / 2:
+        more = pool.rows[tried:ROWS_TO_CONDEMN]
+        usable, tried = usable + len(preparation.convert(more)), tried + len(more)
+    if not chosen or readable * usable < tried / 2:
         raise InputError(f"Most rows of {origin} cannot be used: {left_out or 'it has none'}")
     if left_out.counts:
         monitor.note(f"Rows of {origin} left out: {left_out}.")

@@ -1,5 +1,6 @@
 """Tasks, their rows, and what sources and corruption strategies are handed."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -11,14 +12,25 @@ from circuitkit.errors import InputError, suggest
 ChatMode = Literal["auto", "on", "off"]
 
 
+def _is_text(row: "Row", field: "attrs.Attribute[Any]", value: object) -> None:
+    if not isinstance(value, str) and value is not field.default:
+        place = f"Line {row.line}" if row.line else "A row"
+        raise InputError(f"{place} has {str(value)[:60]} as its {field.name}, which must be text")
+
+
+def resolve(folder: Path, name: str) -> Path:
+    """A path as typed in a file that is in `folder`."""
+    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on `~name`)
+
+
 @attrs.frozen
 class Row:
     """One prompt and its answer, as text."""
 
-    prompt: str
-    answer: str
-    corrupted_prompt: str | None = None
-    corrupted_answer: str | None = None
+    prompt: str = attrs.field(validator=_is_text)
+    answer: str = attrs.field(validator=_is_text)
+    corrupted_prompt: str | None = attrs.field(default=None, validator=_is_text)
+    corrupted_answer: str | None = attrs.field(default=None, validator=_is_text)
     """The foil. Without one, the model's own preference chooses it."""
     more_answers: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     """Other answers that count as right, as in greater-than."""
@@ -48,7 +60,9 @@ class Strategy:
 @attrs.frozen(kw_only=True)
 class Task:
     name: str
-    rows: Callable[[Context], Iterable[Row]]
+    rows: Callable[[Context], Iterable[Row]] = attrs.field(validator=attrs.validators.is_callable())
+    test_rows: Callable[[Context], Iterable[Row]] | None = None
+    """Rows set aside for evaluation, which otherwise takes those that discovery did not."""
     paired: bool = True
     """Whether the rows come with corrupted prompts."""
     corruption: Strategy | None = None
@@ -58,18 +72,22 @@ class Task:
     prepend_bos: bool = True
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
-    origin: str = ""
-    """The data's name in messages, where it is not the task's."""
     file: Path | None = None
     """The task file that it was read from."""
+
+    @property
+    def origin(self) -> str:
+        """The data's name in messages."""
+        return getattr(self.rows, "origin", self.name)
 
 
 @attrs.frozen
 class Record:
-    """One row of a source: its line, and its cells as text under the names asked for."""
+    """One row of a source: its line, and its cells under the names asked for."""
 
     line: int
-    cells: Mapping[str, str]
+    cells: Mapping[str, Any]
+    """Text, or lists and dicts of text."""
 
 
 @attrs.frozen
@@ -80,6 +98,9 @@ class Request:
     """Where relative paths start."""
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+
+    def locate(self, name: str) -> Path:
+        return resolve(self.folder, name)
 
     def match(self, header: Iterable[str], origin: object) -> dict[str, str]:
         """Each name asked for -> the column that has it, ignoring letter case and padding."""

@@ -84,12 +84,14 @@ def packed_attention(
     bias = packing.bias(sliding_window)
     bias = bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
     groups = query.shape[1] // key.shape[1]
+    # CUDA's fused float32 kernel takes no grouped heads, and its fallback is quadratic in memory.
+    if groups > 1 and (softcap is not None or not query.is_cpu):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if softcap is None:
         mixed = nn.functional.scaled_dot_product_attention(
-            query, key, value, bias, scale=scaling, enable_gqa=groups > 1
+            query, key, value, bias, scale=scaling, enable_gqa=query.shape[1] > key.shape[1]
         )
     else:
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         scores = softcap * torch.tanh(query @ key.mT * (scaling / softcap))
         mixed = (scores + bias).softmax(-1) @ value
     mixed = mixed.transpose(1, 2).unflatten(0, (copies, -1)).flatten(1, 2)

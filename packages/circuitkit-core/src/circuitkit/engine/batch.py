@@ -101,6 +101,13 @@ class Batch:
         """The corrupted prompts' run, at their own lengths."""
         return self._record(self._plan(corrupted=True))
 
+    def finished_work(self) -> dict[str, Any]:
+        """The values computed so far. Unlike the batch, they do not refer to the experiment."""
+        cached = (
+            name for name in vars(self) if isinstance(getattr(Batch, name, None), cached_property)
+        )
+        return {name: vars(self)[name] for name in cached}
+
     def has_run(self, name: str) -> bool:
         """Whether `clean` or `corrupted` can be read at no cost."""
         return name in vars(self)
@@ -194,11 +201,16 @@ class Batch:
 
     def masking(self, values: Tensor, lean: bool) -> Walk:
         """The walk that applies [copy, 1 or example, component] masks."""
-        masks = Masks(self.graph, values.float(), self.plan.packing.prompt_of, lean)
+        values = values.float()
+        lined_up = self.experiment.intervention == "patching" and self._partners is None
+        if lean and lined_up and self.graph.level != "edge":
+            # With `input` patched, every node computes its corrupted value whether kept or not.
+            values = values * values[..., : self.graph.group_sizes[0]].any(-1, keepdim=True)
+        masks = Masks(self.graph, values, self.plan.packing.prompt_of, lean)
         restarts = masks.first_layer > 0
         if self.graph.level == "edge":
             clean = self.clean.activations if restarts else None
-            return EdgeMasking(masks, self.ablated, self._ablated_streams, clean)
+            return EdgeMasking(masks, self.ablated, self._ablated_streams if lean else None, clean)
         restart = self._clean_streams[2 * masks.first_layer] if restarts else None
         return UnitMasking(masks, self.ablated, restart)
 

@@ -2,7 +2,8 @@
 
 A destination reads the wholly ablated stream plus, for each kept edge, the difference between
 its source's live output and that source's ablation value. Only kept edges cost anything in this
-form, and nodes with no path to the logits are not computed.
+form, and nodes with no path to the logits are not computed. When everything is computed anyway,
+it reads the live stream less that difference for each dropped edge, which is the same.
 
 A `row` is one token of one copy.
 """
@@ -49,16 +50,24 @@ class _Stored:
     change: Tensor | None
     """[row, source, d_model], kept only to carry gradients."""
     post_norm: tuple[Norm, Tensor] | None
-    """The norm that these heads share, and its [row, 1, d_model] input when all are ablated."""
+    """The norm that these heads share, and its [row, 1, d_model] input in the base stream."""
 
 
 class EdgeMasking(Walk):
     wide = True
 
     def __init__(
-        self, masks: Masks, ablated: Activations, streams: list[Tensor], clean: Activations | None
+        self,
+        masks: Masks,
+        ablated: Activations,
+        streams: list[Tensor] | None,
+        clean: Activations | None,
     ) -> None:
-        """`streams` sums `ablated`. `clean` stands in for the layers before the first change."""
+        """
+        Args:
+            streams: the sums of `ablated`; None to start from the live stream.
+            clean: stands in for the layers before the first change.
+        """
         graph, device = masks.graph, ablated[0].device
         self.masks, self.ablated, self.streams, self.clean = masks, ablated, streams, clean
         self.first_layer = masks.first_layer
@@ -74,6 +83,8 @@ class EdgeMasking(Walk):
             for group, size in zip(masks.groups, graph.fan_in, strict=True)
         ]
         """For each group of destinations, [mask, destination, live source]."""
+        if streams is None:
+            self.gates = [gates - 1 for gates in self.gates]
         within = masks.example_of if examples > 1 else torch.zeros_like(masks.example_of)
         self.mask_of = (
             torch.arange(self.copies, device=device)[:, None] * examples + within
@@ -100,8 +111,10 @@ class EdgeMasking(Walk):
         if len(live := self.live[site]):
             change = self._rows(value - self.ablated[site]).view(-1, block.heads, block.d_head)
             written = torch.bmm(change.transpose(0, 1)[live], block.head_weights()[live])
-            norm = block.heads_post_norm
-            post_norm = (norm, self._rows(block.w_o.project(self.ablated[site]))) if norm else None
+            post_norm = None
+            if norm := block.heads_post_norm:
+                base = value if self.streams is None else self.ablated[site]
+                post_norm = norm, self._rows(block.w_o.project(base))
             self._store(written.transpose(0, 1), post_norm)
 
     def _inputs(self, stream: Tensor, gates: Tensor) -> Iterator[Tensor]:
@@ -123,15 +136,19 @@ class EdgeMasking(Walk):
             total = base[rows].expand(-1, gates.shape[1], -1)
             for site in stored:
                 if site.post_norm:
-                    norm, ablated = site.post_norm
-                    total = total + (norm(mix(ablated[rows], rows, [site])) - norm(ablated[rows]))
+                    norm, summed = site.post_norm
+                    total = total + (norm(mix(summed[rows], rows, [site])) - norm(summed[rows]))
                 else:
                     total = mix(total, rows, [site])
             yield total
 
     def _single_input(self, stream: Tensor, gates: Tensor) -> Tensor:
         """[copy, token, d_model] for an MLP or the logits."""
-        return torch.cat(list(self._inputs(stream, gates))).view(self.copies, *stream.shape)
+        return torch.cat(list(self._inputs(stream, gates))).view(self.copies, *stream.shape[-2:])
+
+    def _base(self, norm: Any, after_site: int) -> Tensor:
+        """[1 or copy, token, d_model] The stream that a destination's input is built on."""
+        return norm.input if self.streams is None else self.streams[after_site][None]
 
     def enter(self, first: Block) -> None:
         self._store_whole(0, first.whole.input)
@@ -146,10 +163,11 @@ class EdgeMasking(Walk):
             self._mlp(block)
 
     def _heads(self, block: Block) -> None:
-        live, stream = self.live[heads_site(block)], self.streams[heads_site(block) - 1]
-        # No destination reads the stock residual stream, so what is skipped can write anything.
+        live = self.live[heads_site(block)]
+        stream = self._base(block.attention_norm, heads_site(block) - 1)
+        # Where work is skipped, no destination reads the live stream, so it can write anything.
         if not len(live):
-            block.attention.skip((stream[None], None))
+            block.attention.skip((stream, None))
             return
         wanted = torch.cat([live + part * block.heads for part in range(3)])
         weights, biases = (values[wanted] for values in block.destination_weights())
@@ -164,16 +182,16 @@ class EdgeMasking(Walk):
             projection.skip(output)
         self._store_heads(block, block.attention_out.input)
         if self.masks.lean:
-            block.attention_out.skip(stream[None])
+            block.attention_out.skip(stream)
 
     def _mlp(self, block: Block) -> None:
         site = mlp_site(block)
-        stream = self.streams[site - (2 if self.masks.graph.shape.parallel else 1)]
+        stream = self._base(block.mlp_norm, site - (2 if self.masks.graph.shape.parallel else 1))
         if not len(self.live[site]):
-            block.mlp.skip(stream[None])
+            block.mlp.skip(stream)
             return
         block.mlp_norm.input = self._single_input(stream, self.gates[2 * block.index + 1])
         self._store_whole(site, block.mlp_end.output)
 
     def leave(self, final_norm: Any) -> None:
-        final_norm.input = self._single_input(self.streams[-1], self.gates[-1])
+        final_norm.input = self._single_input(self._base(final_norm, -1), self.gates[-1])

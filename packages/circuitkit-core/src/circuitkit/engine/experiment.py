@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import attrs
 import torch
@@ -13,9 +14,12 @@ from circuitkit.engine.budget import Budget
 from circuitkit.engine.constants import Constants
 from circuitkit.engine.model import Model
 from circuitkit.engine.readout import MetricFunction
+from circuitkit.errors import InputError
 from circuitkit.graph import Granularity, Graph
 from circuitkit.hookspecs import Intervention
 from circuitkit.monitor import Monitor
+
+BATCHES_HELD = 2
 
 
 @attrs.frozen(eq=False)
@@ -29,8 +33,11 @@ class Experiment:
     seed: int = 0
     everywhere: bool = False
     """Compute every position of every layer, for methods that read more than the answer."""
+    reuse: bool = False
+    """Hold on to the first few batches' runs, for code that goes over the examples many times."""
     monitor: Monitor = attrs.Factory(Monitor)
     _outputs: dict[str, dict[int, Tensor]] = attrs.field(init=False, factory=dict)
+    _held: dict[int, dict[str, Any]] = attrs.field(init=False, factory=dict)
 
     def but(self, **changes: object) -> "Experiment":
         """The same experiment with some settings changed."""
@@ -59,6 +66,8 @@ class Experiment:
         neurons = self.level == "neuron"
         if self.intervention == "zero":
             return Constants.zeros(self.model, neurons)
+        if self.intervention == "mean-positional" and len({e.clean for e in self.examples}) == 1:
+            raise InputError("mean-positional needs two or more different prompts; use more rows")
         longest = max(len(example.clean) for example in self.examples)
         batches = self.but(everywhere=True).batches("Taking means")
         return Constants.means(
@@ -72,7 +81,7 @@ class Experiment:
     def batches(self, stage: str | None = None) -> Iterator[Batch]:
         """Every example once. `batch.indices` says which, since they are regrouped by length."""
         done = 0
-        for indices in self.budget.split(self.examples, self.starts):
+        for number, indices in enumerate(self.budget.split(self.examples, self.starts)):
 
             def progress(fraction: float, done: int = done, size: int = len(indices)) -> None:
                 if stage:
@@ -80,7 +89,10 @@ class Experiment:
 
             progress(0)
             batch = Batch(self, indices, progress)
+            vars(batch).update(self._held.get(number, {}))
             yield batch
+            if self.reuse and number < BATCHES_HELD:
+                self._held[number] = batch.finished_work()
             self._keep_outputs(batch)
             progress(1)
             done += len(indices)

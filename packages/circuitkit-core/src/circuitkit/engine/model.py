@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import attrs
 import nnsight
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from circuitkit.engine.products import Projection, Weight
 from circuitkit.engine.readout import Unembedding
 from circuitkit.engine.twin import make_twin
 from circuitkit.engine.walk import Activations, Walk, heads_site, mlp_site
-from circuitkit.graph import Shape
+from circuitkit.graph import Graph, Shape
 from circuitkit.hookspecs import Family
 
 MAX_PROMPT_TOKENS = 8192
@@ -106,6 +107,11 @@ class Model:
         for projection in self.blocks[-1].positionwise:
             projection.needed = needed
 
+    def inputs(self, plan: AttentionPlan, copies: int = 1) -> dict[str, Any]:
+        """The keywords of the model's forward."""
+        tokens, positions = plan.packing.tokens.expand(copies, -1), plan.packing.positions[None]
+        return {"input_ids": tokens, "position_ids": positions, "use_cache": False, "plan": plan}
+
     def run(
         self, walk: Walk, plan: AttentionPlan, copies: int = 1, everywhere: bool = False
     ) -> Tensor:
@@ -115,12 +121,7 @@ class Model:
         """
         packing = plan.packing
         self.prepare(walk, None if everywhere else packing.reads)
-        with self._body.trace(
-            input_ids=packing.tokens.expand(copies, -1),
-            position_ids=packing.positions[None],
-            use_cache=False,
-            plan=plan,
-        ):
+        with self._body.trace(**self.inputs(plan, copies)):
             walk(self.blocks, self.final_norm)
         return walk.output.index_select(1, packing.reads)
 
@@ -129,6 +130,23 @@ class Model:
         if self.family.position_embedding is None:
             return torch.zeros((), device=self.device)
         return self._body.get(self.family.position_embedding)(positions)
+
+    def weight_sizes(self, graph: Graph) -> Tensor:
+        """[component] The root mean square of the weights through which it writes to the stream."""
+        neurons = graph.level == "neuron"
+        sites = [self.twin.get_input_embeddings().weight.square().mean(0)]
+        for block in self.blocks:
+            heads, mlp = block.head_weights().square(), block.w_down.source.float().square()
+            sites += [heads.mean(2 if neurons else 1).flatten(), mlp.mean(0 if neurons else 1)]
+        units = attrs.evolve(graph, level="node") if graph.level == "edge" else graph
+        sizes = (
+            torch.cat(
+                [site.view(n, -1).mean(1) for site, n in zip(sites, units.group_sizes, strict=True)]
+            )
+            .sqrt()
+            .cpu()
+        )
+        return sizes[graph.source_of] if graph.level == "edge" else sizes
 
     def streams(self, activations: Activations, neurons: bool) -> list[Tensor]:
         """The [token, d_model] residual stream after each site, summed from the sites' values."""

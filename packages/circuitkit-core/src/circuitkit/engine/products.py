@@ -1,7 +1,9 @@
 """The matrix products of frozen weights, on the fastest kernel that this device has."""
 
+import contextlib
 import functools
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -102,3 +104,15 @@ class Projection(nn.Module):
             return outputs
         computed = self.project(inputs.index_select(-2, self.needed))
         return outputs.index_copy_(-2, self.needed, computed)
+
+
+@contextlib.contextmanager
+def own_modes() -> Iterator[None]:
+    """Suspend a caller's autocast and inference mode: the engine sets its own precision."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device, enabled=False),
+    ):
+        yield

@@ -16,10 +16,18 @@ from circuitkit.engine.gelu import TanhGelu
 from circuitkit.engine.products import Projection
 from circuitkit.errors import InputError
 
+BOUND_TO_ORIGINAL = ("forward", "__nnsight__", "_hf_hook", "_old_forward", "_compiled_call_impl")
+"""What nnsight, accelerate and torch.compile leave on a module."""
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
 
 def make_twin(model: Any, device: torch.device) -> Any:
     """Frozen and in eval mode. All but the linear layers' weights are float32."""
     config = copy.deepcopy(model.config)
+    config.return_dict = True
     converted: dict[int, Tensor] = {}
 
     def convert(tensor: Tensor | None) -> Any:
@@ -32,6 +40,7 @@ def make_twin(model: Any, device: torch.device) -> Any:
 
     def mirror(module: Any) -> nn.Module:
         twin: Any
+        module = uncompiled(module)
         if type(module) in (nn.Linear, Conv1D):
             is_unembedding = module is model.get_output_embeddings()
             weight = convert(module.weight) if is_unembedding else module.weight.detach().to(device)
@@ -44,18 +53,20 @@ def make_twin(model: Any, device: torch.device) -> Any:
         elif type(module) in (NewGELUActivation, GELUTanh):
             twin = TanhGelu()
         else:
-            twin = copy.copy(module)
-            # What nnsight and accelerate leave on a module is bound to the original.
-            for name in ("forward", "__nnsight__", "_hf_hook", "_old_forward"):
-                vars(twin).pop(name, None)
-            twin._parameters = {k: convert(v) for k, v in module._parameters.items()}
-            twin._buffers = {k: convert(v) for k, v in module._buffers.items()}
-            twin._modules = {k: mirror(v) for k, v in module.named_children()}
+            # Only through `vars`: a wrapper module may pass attributes on to the user's own.
+            twin = object.__new__(type(module))
+            vars(twin).update({k: v for k, v in vars(module).items() if k not in BOUND_TO_ORIGINAL})
+            vars(twin).update(
+                training=False,
+                _parameters={k: convert(v) for k, v in module._parameters.items()},
+                _buffers={k: convert(v) for k, v in module._buffers.items()},
+                _modules={k: mirror(v) for k, v in module.named_children()},
+            )
             if vars(twin).get("config") is model.config:
-                twin.config = config
+                vars(twin)["config"] = config
         for name, hooks in vars(module).items():
             if name.startswith("_forward_"):
                 vars(twin)[name] = copy.copy(hooks)
         return twin
 
-    return mirror(model).eval()
+    return mirror(model)

@@ -47,9 +47,9 @@ def read(options: FileOptions, request: Request) -> Iterator[Record]:
         width = max(i for i, name in enumerate(header, 1) if name.strip())
         line = skipped + table.line_num + 1
         for cells in table:
-            if len(cells) > len(header) and any(cell.strip() for cell in cells[width:]):
+            if "".join(cells[width:]).strip():
                 raise InputError(
-                    f"{options.path}, line {line}: {len(cells)} cells under {len(header)} columns; "
+                    f"{options.path}, line {line}: {len(cells)} cells under {width} columns; "
                     f"put a cell that holds {dialect['delimiter']!r} in double quotes"
                 )
             if "".join(cells).strip() and cells != header:

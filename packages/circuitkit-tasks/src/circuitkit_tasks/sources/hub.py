@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 
 from circuitkit import InputError, Record, Request
-from circuitkit_tasks.sources.text_file import as_text
+from circuitkit_tasks.sources import csv_file, jsonl_file
+from circuitkit_tasks.sources.text_file import FileOptions, as_text
 
 
 @attrs.frozen(kw_only=True)
@@ -17,25 +18,28 @@ class HubOptions:
     split: str = "test"
 
 
-def load(options: HubOptions, folder: Path) -> Any:
+TEXT_READERS = {".csv": csv_file.read, ".tsv": csv_file.read, ".jsonl": jsonl_file.read}
+
+
+def _load(options: HubOptions, request: Request) -> Any:
+    """A `Dataset` or, for a split that is stored as text, a (reader, local path) for each file.
+
+    datasets guesses the types in a text file, which turns `07` into 7 and a date into a time.
+    """
     import datasets  # slow, and most runs do not need it
 
-    local = folder / Path(options.dataset_id).expanduser()
+    local = request.locate(options.dataset_id)
     name = str(local.resolve()) if local.is_dir() else options.dataset_id
     try:
         if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
             saved = datasets.load_from_disk(name)
             return _split(saved, options) if isinstance(saved, dict) else saved
         builder = datasets.load_dataset_builder(name, options.config)
-        if builder.name == "csv":
-            # Left to itself, pandas reads `07` as 7 and `None` as a gap.
-            stream = next(iter(builder.as_streaming_dataset().values()))
-            text = datasets.Features(dict.fromkeys(next(iter(stream)), datasets.Value("string")))
-            builder = datasets.load_dataset_builder(
-                name, options.config, features=text, na_filter=False
-            )
-        builder.download_and_prepare()
-        return _split(builder.as_dataset(), options)
+        files = list(_split(builder.config.data_files, options))
+        readers = [TEXT_READERS.get(Path(file).suffix) for file in files]
+        if all(readers):
+            return list(zip(readers, datasets.DownloadManager().download(files), strict=True))
+        return datasets.load_dataset(name, options.config, split=options.split)
     except InputError:
         raise
     except Exception as error:  # the hub, pandas and pyarrow each raise their own
@@ -51,13 +55,17 @@ def _split(splits: dict[str, Any], options: HubOptions) -> Any:
     if options.split not in splits:
         raise InputError(
             f"'{options.dataset_id}' has no split '{options.split}'; "
-            f"set source.split to one of: {', '.join(splits)}"
+            f"set source.split to one of: {', '.join(map(str, splits))}"
         )
     return splits[options.split]
 
 
 def read(options: HubOptions, request: Request) -> Iterator[Record]:
-    dataset = load(options, request.folder)
+    dataset = _load(options, request)
+    if isinstance(dataset, list):
+        for reader, path in dataset:
+            yield from reader(FileOptions(path=str(path)), request)
+        return
     columns = request.match(dataset.column_names, options.dataset_id)
     labels = {key: getattr(dataset.features[key], "names", None) for key in columns.values()}
     line = 0

@@ -20,11 +20,15 @@ def read(options: FileOptions, request: Request) -> Iterator[Record]:
         if not text.strip():
             continue
         try:
+            if text.lstrip().startswith("["):
+                raise ValueError("this is a JSON array")
             values = _decode(text)
             if not isinstance(values, dict):
                 raise ValueError("not an object")
             if "\\ud" in text.lower():
-                as_text(values).encode()  # half of a surrogate pair is not text
+                json.dumps(
+                    values, ensure_ascii=False
+                ).encode()  # half of a surrogate pair is not text
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{options.path}, line {line}: {getattr(error, 'msg', error)}. Each line must hold "

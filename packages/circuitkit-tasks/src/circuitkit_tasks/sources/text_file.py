@@ -1,9 +1,7 @@
 """What the file readers share."""
 
 import codecs
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -30,7 +28,7 @@ class FileOptions:
 
 
 def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
-    path, name = request.folder / Path(options.path).expanduser(), options.path
+    path, name = request.locate(options.path), options.path
     encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
     not_text = InputError(
         f"{name} is not {options.encoding} text. Save it as UTF-8, or set source.encoding "
@@ -59,8 +57,10 @@ def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
         raise not_text from None
 
 
-def as_text(value: Any) -> str:
-    """A typed value as a cell. Null is an empty cell, and a list or object stays JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False, default=str)
+def as_text(value: Any) -> Any:
+    """A typed value as a cell. Null is an empty cell, and lists and objects hold text."""
+    if isinstance(value, list):
+        return [as_text(item) for item in value]
+    if isinstance(value, dict):
+        return {key: as_text(item) for key, item in value.items()}
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

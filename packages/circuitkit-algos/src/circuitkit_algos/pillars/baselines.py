@@ -1,0 +1,36 @@
+"""Is the circuit closer to the model than others of its size?"""
+
+import torch
+
+from circuitkit import Estimate, Evaluation, Finding
+from circuitkit_algos.options import Baselines
+
+SIGNIFICANCE = 0.05
+
+
+def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
+    """A Monte Carlo test: under the null hypothesis the circuit is one more random draw."""
+    count = options.n_random_circuits
+    by_weight = evaluation.experiment.model.weight_sizes(evaluation.circuit.graph)
+    others = map(evaluation.same_size, (by_weight, *evaluation.random_scores(count)))
+    values = evaluation.faithfulness(torch.stack([evaluation.mask, *others]))
+    own, magnitude, random = values[0], values[1], values[2:]
+    # Overshooting the model is no more faithful than falling short of it.
+    as_close = int(((1 - random[:, 0]).abs() <= (1 - own[0]).abs() + 1e-6).sum())
+    p_value = (1 + as_close) / (1 + count)
+    better = p_value < SIGNIFICANCE
+    comparison = {
+        "circuit": Estimate.of(own),
+        "random": Estimate.of(random.mean(0)),
+        "random_draws": random[:, 0].tolist(),
+        "magnitude": Estimate.of(magnitude),
+        "p_value": p_value,
+        "better_than_random": better,
+    }
+    verdict = "better than random" if better else "not shown to be better than random"
+    lines = {
+        "Random circuits of its size": str(comparison["random"]),
+        "Test against them": f"{verdict}: {as_close} of {count} as close to 1, p = {p_value:.3f}",
+        "Largest weights, same size": str(comparison["magnitude"]),
+    }
+    return Finding({"baseline_comparison": comparison}, lines)

@@ -1,0 +1,90 @@
+"""Faithfulness against size, as MIB measures it (Mueller et al., 2025)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit import Estimate, Evaluation, Finding
+from circuitkit_algos.options import Curve
+
+FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+SEARCH_RESOLUTION = 0.03
+"""The smallest faithful circuit is located to within this share of its size."""
+
+
+def area(values: Tensor) -> Tensor:
+    """[size, ...] -> the trapezoid area over FRACTIONS, with no point at zero."""
+    return torch.trapezoid(values, values.new_tensor(FRACTIONS), dim=0)
+
+
+def ranking_curve(evaluation: Evaluation, scores: Tensor) -> tuple[Tensor, list[int]]:
+    """[size, 1 + resample] faithfulness, and each size once its dead ends are gone."""
+    masks = evaluation.top(scores, [evaluation.size_at(fraction) for fraction in FRACTIONS])
+    return evaluation.faithfulness(masks), (masks & evaluation.scored).sum(1).tolist()
+
+
+def _described(values: Tensor) -> dict[str, list[float]]:
+    points = [Estimate.of(row) for row in values]
+    return {
+        "faithfulness": [point.value for point in points],
+        "low": [point.low for point in points],
+        "high": [point.high for point in points],
+    }
+
+
+def _smallest(
+    evaluation: Evaluation, scores: Tensor, low: int, high: int, target: float
+) -> tuple[int, Estimate]:
+    """Bisect between a size that falls short of `target` and one that reaches it."""
+
+    def at(size: int) -> Tensor:
+        return evaluation.faithfulness(evaluation.top(scores, [size]))[0]
+
+    while high - low > max(1, SEARCH_RESOLUTION * high):
+        middle = (low + high) // 2
+        low, high = (low, middle) if at(middle)[0] >= target else (middle, high)
+    return high, Estimate.of(at(high))
+
+
+def curve(evaluation: Evaluation, options: Curve) -> Finding:
+    scores, target = evaluation.circuit.values, options.target_faithfulness
+    sizes = [evaluation.size_at(fraction) for fraction in FRACTIONS]
+    rankings = {"absolute": scores.abs(), "signed": scores}
+    details: dict[str, Any] = {"fractions": FRACTIONS, "sizes": sizes, "random": None}
+    curves, crossing = {}, {}
+    for name, ranking in rankings.items():
+        curves[name], kept = ranking_curve(evaluation, ranking)
+        details[name] = _described(curves[name]) | {"kept": kept}
+        crossing[name] = int((curves[name][:, 0] >= target).nonzero()[0])
+    cpr, cmd = (
+        Estimate.of(area(curves["signed"])),
+        Estimate.of(area((1 - curves["absolute"]).abs())),
+    )
+    lines = {
+        "CPR (over 1 is overshoot)": str(cpr),
+        "CMD (0 is best)": str(cmd),
+    }
+    if options.n_random_rankings:
+        draws = evaluation.random_scores(options.n_random_rankings)
+        random = torch.stack([ranking_curve(evaluation, draw)[0] for draw in draws], 1)
+        areas = {
+            "cpr": float(area(random)[:, 0].mean()),
+            "cmd": float(area((1 - random).abs())[:, 0].mean()),
+        }
+        details["random"] = _described(random.mean(1)) | areas
+        lines["A random ranking"] = f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}"
+    found = {
+        name: _smallest(
+            evaluation, rankings[name], sizes[step - 1] if step else 0, sizes[step], target
+        )
+        for name, step in crossing.items()
+        if step == min(crossing.values())
+    }
+    best = min(found, key=lambda name: found[name][0])
+    size, reached = found[best]
+    lines[f"Smallest to reach {target:.0%}"] = (
+        f"{size:,} of {sizes[-1]:,} {evaluation.circuit.graph.noun}, by {best} score: {reached}"
+    )
+    smallest = {"target": target, "size": size, "ranking": best, "faithfulness": reached}
+    return Finding({"cpr": cpr, "cmd": cmd, "curve": details, "smallest_faithful": smallest}, lines)

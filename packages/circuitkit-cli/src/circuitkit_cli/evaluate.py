@@ -1,0 +1,169 @@
+"""Commands that take a stored circuit further: `evaluate`, `report` and `convert`."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import rich_click as click
+
+from circuitkit import InputError
+from circuitkit.files import check_writable
+from circuitkit.rendering import find_renderer, write_page
+from circuitkit_cli.discover import parse_settings
+from circuitkit_cli.display import monitored, say, show_report
+
+
+def model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The flags of every command that runs a stored circuit's model."""
+    flags = (
+        click.option("-m", "--model", metavar="NAME", help="Default: the circuit's own."),
+        click.option(
+            "-t", "--task", metavar="TASK", help="Name or task file. Default: the circuit's own."
+        ),
+        click.option("--precision", metavar="DTYPE", help="Default: as in discovery."),
+        click.option(
+            "--device", metavar="DEVICE", help="auto (default), cpu, cuda, cuda:N or mps."
+        ),
+        click.option(
+            "--allow-other-weights",
+            is_flag=True,
+            help="Accept a model of the same shape, such as a fine-tuned one.",
+        ),
+        click.option(
+            "--trust-remote-code", is_flag=True, help="Let the model's repository run its code."
+        ),
+    )
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+@click.command()
+@click.option(
+    "-a",
+    "--artifact",
+    required=True,
+    metavar="CIRCUIT",
+    help="Ours, MIB's or the other CircuitKit's.",
+)
+@model_flags
+@click.option("-n", "--num-examples", metavar="N", help="Rows to use. Default: 256.")
+@click.option(
+    "--pillars", metavar="A,B", help="See `circuitkit plugins`, or `all`. Default: the quick ones."
+)
+@click.option(
+    "-s", "--sparsity", metavar="FRACTION", help="Judge the same scores at another sparsity."
+)
+@click.option("-b", "--batch-size", metavar="N", help="Most rows in one pass.")
+@click.option("--seed", metavar="N", help="Default: 0.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set a pillar's option, or `metric`.",
+)
+@click.option("-r", "--report-path", metavar="FILE.json", help="Default: beside the circuit.")
+def evaluate(
+    artifact: str, sparsity: Any, settings: tuple[str, ...], report_path: str | None, **flags: Any
+) -> None:
+    """Say how faithful a circuit is, on rows that discovery did not see."""
+    with monitored() as monitor:
+        from circuitkit.evaluating import evaluate_circuit
+        from circuitkit.report import default_report_path
+        from circuitkit.storage import load_circuit
+
+        circuit = load_circuit(artifact)
+        path = Path(report_path) if report_path else default_report_path(circuit)
+        if sparsity is not None:
+            circuit = attrs.evolve(circuit.select(sparsity), artifact_path=circuit.artifact_path)
+            path = (
+                path
+                if report_path
+                else path.with_stem(f"{path.stem}_{circuit.pruning.target_sparsity:g}")
+            )
+        result = evaluate_circuit(
+            circuit, report_path=path, monitor=monitor, **flags | parse_settings(settings)
+        )
+    show_report(result)
+    say(f"\nWrote {path}")
+
+
+@click.command()
+@click.argument("artifact", metavar="CIRCUIT")
+@click.option("-o", "--output", metavar="FILE.html", help="Default: beside the circuit.")
+@click.option("-r", "--report-path", metavar="FILE.json", help="The evaluation to show.")
+@click.option(
+    "--no-evaluate", is_flag=True, help="Load no model, even if there is no evaluation yet."
+)
+@model_flags
+def report(
+    artifact: str, output: str | None, report_path: str | None, no_evaluate: bool, **flags: Any
+) -> None:
+    """Draw a CIRCUIT and its evaluation as one HTML file that works offline.
+
+    It shows the evaluation stored beside the circuit, and runs the default one if there is none.
+    """
+    from circuitkit.report import Report, default_report_path
+    from circuitkit.storage import load_circuit
+
+    circuit = load_circuit(artifact)
+    stored = default_report_path(circuit)
+    page = Path(output) if output else stored.with_suffix(".html")
+    find_renderer(page)
+    check_writable(page, spare=[Path(artifact)])
+    result = Report.load(report_path, circuit) if report_path else None
+    if result is None and not any(flags.values()):
+        with contextlib.suppress(InputError):  # absent, or left by an earlier circuit of this name
+            result = Report.load(stored, circuit)
+    if result is None and not no_evaluate:
+        from circuitkit.evaluating import evaluate_circuit
+
+        with monitored() as monitor:
+            try:
+                result = evaluate_circuit(circuit, monitor=monitor, **flags)
+            except InputError as error:
+                if any(flags.values()):
+                    raise
+                monitor.note(f"The page has no evaluation. {error}")
+    write_page(page, circuit, result)
+    say(f"Wrote {page}")
+
+
+@click.command()
+@click.argument("artifact", metavar="CIRCUIT")
+@click.option("--to", "target", type=click.Choice(["mib", "circuitkit"]), required=True)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="FILE",
+    help=".json or .pt for MIB, .pt for CircuitKit.",
+)
+@click.option(
+    "--negate", is_flag=True, help="Flip every sign, for a file in which helpful is negative."
+)
+def convert(artifact: str, target: str, output: str, negate: bool) -> None:
+    """Write a CIRCUIT in MIB's format or in ours."""
+    from circuitkit.formats import mib
+    from circuitkit.storage import load_circuit, scores_path
+
+    circuit, path = load_circuit(artifact), Path(output)
+    for written in (path,) if target == "mib" else (path, scores_path(path)):
+        check_writable(written, spare=[Path(artifact), circuit.artifact_path])
+    if negate:
+        notes = [note for note in circuit.provenance.notes if "--negate" not in note]
+        provenance = attrs.evolve(
+            circuit.provenance, notes=[*notes, "The scores' signs were flipped."]
+        )
+        circuit = attrs.evolve(circuit, values=-circuit.values, provenance=provenance)
+    if target == "mib":
+        mib.write(circuit, path)
+    else:
+        circuit.save(path)
+    say(f"Wrote {path}")
+
+
+COMMANDS = [evaluate, report, convert]

@@ -1,0 +1,87 @@
+"""The HTML report. Users' text goes through the template's escaping, and never to Plotly."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from circuitkit import Circuit, Report
+from circuitkit_cli.display import describe_performance
+
+MAX_EDGES = 1000
+"""More than this cannot be told apart in one picture."""
+
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+
+
+def _plot_data(circuit: Circuit, report: Report | None) -> dict[str, Any]:
+    graph = circuit.graph
+    columns = zip(
+        graph.sources,
+        graph.per_node(circuit.values).tolist(),
+        graph.per_node(circuit.mask.long()).tolist(),
+        graph.source_of.bincount().tolist(),
+        strict=True,
+    )
+    unscored = (
+        set(graph.source_of[list(circuit.unscored)].tolist()) if graph.level != "edge" else ()
+    )
+    nodes = [
+        {"name": name, "score": None if i in unscored else score, "kept": kept, "parts": parts}
+        for i, (name, score, kept, parts) in enumerate(columns)
+    ]
+    edges = None
+    if graph.level == "edge":
+        order = circuit.values.abs().argsort(descending=True, stable=True)
+        order = order[(circuit.mask[order]) | (circuit.values[order] != 0)][:MAX_EDGES]
+        edges = list(
+            zip(
+                graph.names(order),
+                circuit.values[order].tolist(),
+                circuit.mask[order].tolist(),
+                strict=True,
+            )
+        )
+    return {
+        "layers": graph.shape.layers,
+        "heads": graph.shape.heads,
+        "noun": graph.noun,
+        "nodes": nodes,
+        "edges": edges,
+        "kept": int(circuit.mask.sum()),
+        "curve": report and report.get("curve"),
+    }
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def render(circuit: Circuit, report: Report | None) -> str:
+    origin = circuit.provenance
+    performance = report["performance"] if report else origin.performance
+    settings = origin.config | {
+        "rows in discovery": len(origin.lines) or None,
+        "precision used": origin.precision,
+        "model fingerprint": origin.model_fingerprint,
+        "data fingerprint": origin.data_fingerprint,
+        "evaluation": report
+        and {key: report[key] for key in ("model", "task", "precision")} | report["settings"],
+        "version": origin.versions,
+    }
+    return _TEMPLATES.get_template("page.html").render(
+        circuit=circuit,
+        report=report,
+        performance=performance and describe_performance(performance),
+        problem=report["undefined"] if report else performance.get("problem"),
+        examples=report["examples"] if report else origin.examples,
+        notes=list(dict.fromkeys([*origin.notes, *(report["notes"] if report else ())])),
+        settings=list(_flattened(settings)),
+        data=_plot_data(circuit, report),
+        plotly=get_plotlyjs(),
+    )

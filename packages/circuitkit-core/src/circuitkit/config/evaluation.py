@@ -1,0 +1,70 @@
+"""The settings of an evaluation: a pipeline's `evaluate` section, or a call's arguments."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from circuitkit.config.discovery import find_task
+from circuitkit.config.document import Document, at_least, is_offered
+from circuitkit.data.task import Task
+from circuitkit.hookspecs import Metric, Pillar
+from circuitkit.plugins import registry
+
+
+@attrs.frozen(kw_only=True)
+class EvaluateSection:
+    unsupported: ClassVar = ("configs",)
+
+    enabled: bool = True
+    pillars: tuple[str, ...] | None = None
+    task: Any = None
+    metric: str | None = attrs.field(
+        default=None, validator=attrs.validators.optional(is_offered(Metric))
+    )
+    n_examples: int = attrs.field(default=256, validator=at_least(1))
+    batch_size: int | None = attrs.field(default=None, validator=at_least(1))
+    seed: int = attrs.field(default=0, validator=at_least(0))
+    allow_other_weights: bool = False
+    """Accept a model of the circuit's shape with other weights, such as a fine-tuned one."""
+
+
+@attrs.frozen
+class EvaluationPlan:
+    settings: EvaluateSection
+    task: Task | None
+    """None for the circuit's own."""
+    pillars: list[tuple[Pillar, Any]]
+    """Each with its options."""
+    notes: list[str]
+
+
+def read_evaluation(document: Document, values: Mapping[str, Any]) -> EvaluationPlan | None:
+    """The `evaluate` section, or None after recording why not."""
+    settings = document.read_own(EvaluateSection, values, "evaluate")
+    names = settings.pillars if settings else None
+    chosen = [
+        p for p in registry().all(Pillar) if names == ("all",) or (p.default and names is None)
+    ]
+    for name in () if chosen else dict.fromkeys(names or ()):
+        with document.at("evaluate", "pillars"):
+            chosen.append(registry().find(Pillar, name))
+    if names == ():
+        document.fault(("evaluate", "pillars"), "name at least one, or leave the key out")
+    notes: list[str] = []
+    options = document.read_options(Pillar, chosen, EvaluateSection, values, "evaluate", notes)
+    task = find_task(document, values["task"], "evaluate", "task") if values.get("task") else None
+    if settings is None:
+        return None
+    return EvaluationPlan(settings, task, list(zip(chosen, options, strict=True)), notes)
+
+
+def plan_evaluation(**values: Any) -> EvaluationPlan:
+    """From a call's arguments."""
+    document = Document({}, "The evaluation")
+    plan = read_evaluation(
+        document, {key: value for key, value in values.items() if value is not None}
+    )
+    document.finish()
+    assert plan
+    return plan

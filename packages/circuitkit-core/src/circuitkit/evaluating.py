@@ -1,0 +1,233 @@
+"""Judge a circuit: choose rows that discovery did not see, and run the pillars on them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from circuitkit.circuit import Circuit
+from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
+from circuitkit.config.document import plain
+from circuitkit.config.evaluation import EvaluationPlan, plan_evaluation
+from circuitkit.data.preparing import AllRowsSeen, Sample, prepare
+from circuitkit.data.task import Task
+from circuitkit.engine.checks import settle_precision
+from circuitkit.engine.experiment import Experiment
+from circuitkit.engine.model import Model
+from circuitkit.engine.products import dtype_name, own_modes
+from circuitkit.errors import InputError
+from circuitkit.evaluation import Estimate, Evaluation
+from circuitkit.files import check_writable
+from circuitkit.hookspecs import Metric, Pillar
+from circuitkit.loading import check_fit, load_for
+from circuitkit.monitor import Monitor
+from circuitkit.performance import gap_problem, measure_performance
+from circuitkit.plugins import registry
+from circuitkit.report import Report
+from circuitkit.storage import load_circuit
+from circuitkit.tasks import TaskLike, get_task
+
+
+def task_for(circuit: Circuit, task: Task | None) -> Task:
+    """`task` or else the circuit's own, posed as it was in discovery unless it says otherwise."""
+    found = circuit.provenance.config.get("discovery", {})
+    own = task is None
+    if task is None:
+        if not (name := found.get("task") or circuit.task):
+            raise InputError("This circuit does not say which task it is for; give one with --task")
+        try:
+            task = get_task(name)
+        except InputError as error:
+            raise InputError(
+                f"The circuit's own task cannot be used, so give one with --task. {error}"
+            ) from None
+    if found and (own or task.chat_template_mode == "auto"):
+        return attrs.evolve(task, chat_template_mode=found["chat_template_mode"])
+    return task
+
+
+def unseen_rows(
+    circuit: Circuit, task: Task, model: Model, count: int, seed: int, monitor: Monitor
+) -> tuple[Sample, bool | None]:
+    """Rows to judge on, and whether discovery saw none of them (None if that is not known)."""
+    task = attrs.evolve(task, rows=task.test_rows or task.rows)
+    seen = frozenset(circuit.provenance.row_keys)
+    if not seen:
+        monitor.note("This circuit does not record its rows, so they may be among those evaluated.")
+    try:
+        return prepare(task, model, count, monitor, seed=seed, exclude=seen), bool(seen) or None
+    except AllRowsSeen as error:
+        monitor.note(
+            f"{error}, so there are no unseen rows and these figures are optimistic. Add a "
+            "test_source to the task file, or discover on fewer rows."
+        )
+        return prepare(task, model, count, monitor, seed=seed), False
+
+
+def obstacle(pillar: Pillar, task: Task, imported: bool) -> str | None:
+    """Why a pillar cannot run."""
+    if pillar.needs_pairs and not (task.paired or task.corruption):
+        return f"The pillar '{pillar.name}' needs corrupted prompts, and '{task.name}' has none"
+    if pillar.rediscovers and imported:
+        return f"The pillar '{pillar.name}' repeats discovery, which an imported circuit cannot do"
+    return None
+
+
+def check_pillars(plan: EvaluationPlan, task: Task, imported: bool) -> None:
+    """A pillar that was asked for by name must be able to run."""
+    for pillar, _ in plan.pillars:
+        if pillar.name in (plan.settings.pillars or ()) and (
+            fault := obstacle(pillar, task, imported)
+        ):
+            raise InputError(f"{fault}; leave it out")
+
+
+@own_modes()
+def judge(
+    circuit: Circuit,
+    plan: EvaluationPlan,
+    model: Model,
+    monitor: Monitor,
+    request: Discovery | None = None,
+) -> Report:
+    """Run a checked plan on a loaded model. `request` is what found the circuit, if at hand."""
+    settings, config = plan.settings, circuit.provenance.config
+    task = task_for(circuit, plan.task or (request.task if request else None))
+    task = attrs.evolve(task, metric=settings.metric or task.metric)
+    check_pillars(plan, task, imported=not config)
+    check_fit(circuit, model, settings.allow_other_weights)
+    for note in (*plan.notes, *(() if config else circuit.provenance.notes)):
+        monitor.note(note)
+    sample, held_out = unseen_rows(
+        circuit, task, model, settings.n_examples, settings.seed, monitor
+    )
+    experiment = Experiment(
+        model,
+        sample.examples,
+        registry().find(Metric, task.metric).load(),
+        level=circuit.graph.level,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        reuse=True,
+        monitor=monitor,
+    )
+    if not experiment.paired:
+        own = config.get("discovery", {}).get("intervention", "patching")
+        experiment = experiment.but(intervention="mean" if own == "patching" else own)
+        monitor.note(
+            f"With no corrupted prompts, faithfulness uses {experiment.intervention} ablation."
+        )
+    settle_precision(experiment)
+    performance = measure_performance(experiment, task.metric, sample.encoder.chat)
+    evaluation = Evaluation(
+        circuit, task, sample, experiment, lambda: request or read_discovery(config)
+    )
+    problem = performance.problem
+    if not problem and (gap := gap_problem(evaluation.full - evaluation.empty)):
+        monitor.note(problem := f"Faithfulness is undefined: with everything ablated, {gap}.")
+    results: dict[str, Any] = dict.fromkeys(key for p in registry().all(Pillar) for key in p.keys)
+    results |= {"robustness": None, "generalization": None}
+    intervals, findings = {}, {}
+    for pillar, options in plan.pillars:
+        if fault := obstacle(pillar, task, imported=not config):
+            monitor.note(f"{fault}, so it is left out.")
+        elif problem and pillar.needs_signal:
+            findings[pillar.name.capitalize()] = "undefined: there is no effect to explain"
+        else:
+            stage = f"Evaluating {pillar.name}"
+            finding = pillar.load()(attrs.evolve(evaluation, stage=stage), options)
+            monitor.progress(stage, 1)
+            findings |= finding.lines
+            for key, value in finding.values.items():
+                results[key] = value.value if isinstance(value, Estimate) else value
+                if isinstance(value, Estimate):
+                    intervals[key] = [value.low, value.high]
+    results |= {
+        "intervals": intervals,
+        "findings": findings,
+        "undefined": problem,
+        "held_out": held_out,
+        "circuit": circuit.fingerprint,
+        "model": model.name,
+        "task": task.name,
+        "level": circuit.level,
+        "precision": dtype_name(model.precision),
+        "num_examples": len(sample.rows),
+        "lines": [row.line for row in sample.rows],
+        "size": {
+            "all": circuit.graph.size,
+            "asked": int(circuit.mask.sum()),
+            "kept": int(evaluation.mask.sum()),
+        },
+        "performance": performance,
+        "settings": {
+            "seed": settings.seed,
+            "pillars": {p.name: options for p, options in plan.pillars},
+        },
+        "examples": sample.shown(),
+        "notes": monitor.notes,
+    }
+    return Report(circuit, plain(results))
+
+
+def evaluate_circuit(
+    circuit: Circuit | ConfigLike,
+    pruned_artifact_path: str | os.PathLike[str] | None = None,
+    *,
+    task: TaskLike | None = None,
+    pillars: Sequence[str] | str | None = None,
+    num_examples: int | str | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    precision: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    report_path: str | os.PathLike[str] | None = None,
+    monitor: Monitor | None = None,
+    **options: Any,
+) -> Report:
+    """Say how faithful a circuit is.
+
+    Args:
+        circuit: a `Circuit`, its file, or the discovery config that wrote it.
+        pruned_artifact_path: with a config, the circuit's file if it is not at `output_path`.
+        task: by default the circuit's own, on rows that discovery did not see.
+        pillars: by default the quick ones.
+        model: a name or a loaded model; by default the circuit's own.
+        report_path: where to write the report too, if anywhere.
+        options: `seed`, `metric`, `batch_size`, `allow_other_weights`, and the pillars' own.
+    """
+    plan = plan_evaluation(
+        **{"n_examples": num_examples, "task": task, "pillars": pillars} | options
+    )
+    if not isinstance(circuit, Circuit):
+        if isinstance(circuit, Mapping) or Path(circuit).suffix in (".yaml", ".yml"):
+            request = read_discovery(circuit)
+            plan = attrs.evolve(plan, task=plan.task or request.task)
+            model, circuit = (
+                model or request.model.name,
+                pruned_artifact_path or request.output_path,
+            )
+        circuit = load_circuit(circuit)
+    plan = attrs.evolve(plan, task=task_for(circuit, plan.task))
+    check_pillars(plan, task_for(circuit, plan.task), imported=not circuit.provenance.config)
+    if report_path:
+        check_writable(
+            Path(report_path), spare=[circuit.artifact_path], suffixes=(".json", ".html")
+        )
+    monitor = monitor or Monitor()
+    loaded = load_for(
+        circuit,
+        monitor,
+        model,
+        tokenizer,
+        precision=precision,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    report = judge(circuit, plan, loaded, monitor)
+    if report_path:
+        report.save(report_path)
+    return report

@@ -1,0 +1,178 @@
+"""What a pillar is given, and what it returns."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from circuitkit.circuit import Circuit
+from circuitkit.config.discovery import Discovery
+from circuitkit.data.preparing import Sample, prepare
+from circuitkit.data.task import Task
+from circuitkit.discovery import score_components, set_up
+from circuitkit.engine.experiment import Experiment
+from circuitkit.errors import InputError
+from circuitkit.graph import share
+from circuitkit.hookspecs import Intervention
+from circuitkit.monitor import Monitor
+
+RESAMPLES = 2000
+
+
+@attrs.frozen
+class Estimate:
+    """A value and its 95% bootstrap interval over rows."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, resampled: Tensor) -> "Estimate":
+        """From [1 + resample] values, the first being that of the rows as they are."""
+        low, high = resampled[1:].nan_to_num().quantile(resampled.new_tensor([0.025, 0.975]))
+        return cls(float(resampled[0]), float(low), float(high))
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]"
+
+
+@attrs.frozen
+class Finding:
+    values: dict[str, Any]
+    """Keys for the JSON report. An `Estimate` is stored as its value, and under `intervals`."""
+    lines: dict[str, str]
+    """Labelled results for people."""
+
+
+@attrs.frozen(eq=False)
+class Evaluation:
+    """A circuit and the rows that it is judged on."""
+
+    circuit: Circuit
+    task: Task
+    sample: Sample
+    experiment: Experiment
+    discovery: Callable[[], Discovery]
+    """Gives the request that found the circuit."""
+    stage: str = "Evaluating"
+    _measured: dict[tuple[str, bytes], Tensor] = attrs.field(factory=dict, alias="measured")
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[component] The circuit without its dead ends."""
+        return self.circuit.graph.without_dead_ends(self.circuit.mask)
+
+    def _end(self, name: str) -> Tensor:
+        key, run = (name, b""), self.experiment
+        if key not in self._measured:
+            self._measured[key] = run.per_example(lambda b: b.metric(run.output(b, name)))[0]
+        return self._measured[key]
+
+    @property
+    def full(self) -> Tensor:
+        """[example] The whole model's metric."""
+        return self._end("clean")
+
+    @property
+    def empty(self) -> Tensor:
+        """[example] The metric on the corrupted prompts or, without any, with all ablated."""
+        if self.experiment.paired:
+            return self._end("corrupted")
+        return self.measure(torch.zeros_like(self.mask)[None])[0]
+
+    @torch.no_grad()
+    def measure(self, masks: Tensor, intervention: Intervention | None = None) -> Tensor:
+        """Boolean [mask, component] -> [mask, example] metric values. No mask is run twice."""
+        experiment = self.experiment
+        if intervention not in (None, experiment.intervention):
+            experiment = experiment.but(intervention=intervention, reuse=False)
+        keys = [(experiment.intervention, mask.numpy().tobytes()) for mask in masks]
+        new = {}
+        for key, mask in zip(keys, masks, strict=True):
+            if mask.all():
+                self._measured[key] = self.full
+            elif experiment.intervention == "patching" and not mask.any():
+                self._measured[key] = self.empty
+            elif key not in self._measured:
+                new[key] = mask
+        if new:
+            stack = torch.stack(list(new.values()))
+            values = experiment.per_example(lambda batch: batch.measure(stack), self.stage)
+            if not values.isfinite().all():
+                raise InputError("The metric is not finite under a circuit; evaluate in float32")
+            self._measured.update(zip(new, values, strict=True))
+        return torch.stack([self._measured[key] for key in keys])
+
+    def resampled_means(self, values: Tensor) -> Tensor:
+        """[..., example] -> [..., 1 + resample] The mean, then its bootstrap resamples.
+
+        Every call draws the same resamples, so ratios and differences of them are paired.
+        """
+        count, draws = values.shape[-1], torch.Generator().manual_seed(self.experiment.seed)
+        means = [values.double().mean(-1, keepdim=True)]
+        for _ in range(RESAMPLES // 100):
+            picks = torch.randint(count, (100, count), generator=draws)
+            means.append(values.double()[..., picks].mean(-1))
+        return torch.cat(means, -1)
+
+    def faithfulness(self, masks: Tensor, intervention: Intervention | None = None) -> Tensor:
+        """[mask, 1 + resample] (circuit − empty) / (full − empty), a ratio of means."""
+        effects = self.measure(masks, intervention) - self.empty
+        return self.resampled_means(effects) / self.resampled_means(self.full - self.empty)
+
+    @cached_property
+    def scored(self) -> Tensor:
+        """[component] False for what an imported file left unscored, which is always kept."""
+        scored = torch.ones_like(self.mask)
+        scored[list(self.circuit.unscored)] = False
+        return scored
+
+    def size_at(self, fraction: float) -> int:
+        return share(fraction, int(self.scored.sum()))
+
+    def top(self, scores: Tensor, sizes: list[int]) -> Tensor:
+        """[size, component] The highest-scoring circuit of each size, without its dead ends.
+
+        Ties go to the earlier component.
+        """
+        order = scores.masked_fill(~self.scored, -torch.inf).argsort(descending=True, stable=True)
+        ranks, graph = order.argsort(), self.circuit.graph
+        return torch.stack([graph.without_dead_ends((ranks < n) | ~self.scored) for n in sizes])
+
+    def same_size(self, scores: Tensor) -> Tensor:
+        """[component] The highest-scoring circuit with as many of each kind as this one."""
+        graph, mask = self.circuit.graph, self.circuit.mask.clone()
+        for kind in graph.kinds(self.circuit.pruning.scope):
+            members = (kind & self.scored).nonzero()[:, 0]
+            ranks = scores[members].argsort(descending=True, stable=True).argsort()
+            mask[members] = ranks < mask[members].sum()
+        return graph.without_dead_ends(mask)
+
+    def random_scores(self, count: int) -> Iterator[Tensor]:
+        draws = torch.Generator().manual_seed(self.experiment.seed)
+        return (torch.randperm(len(self.mask), generator=draws).double() for _ in range(count))
+
+    def rediscover(self, runs: int) -> tuple[list[Tensor], int]:
+        """Scores from `runs` sets of rows that have none in common, and the rows in each set."""
+        request, monitor = self.discovery(), self.experiment.monitor
+        settings, model = request.settings, self.experiment.model
+        wanted = runs * settings.data_params.num_examples
+        sample = prepare(request.task, model, wanted, Monitor(quiet=True), seed=settings.seed + 1)
+        size = len(sample.examples) // runs
+        if not size:
+            raise InputError(
+                f"{runs} discoveries need {runs} rows, and the task has {len(sample.rows)}"
+            )
+        order = torch.randperm(size * runs, generator=torch.Generator().manual_seed(settings.seed))
+        scores = []
+        for run, part in enumerate(order.view(runs, size).tolist()):
+            monitor.progress(self.stage, run / runs)
+            experiment = set_up(
+                request, model, [sample.examples[i] for i in part], Monitor(quiet=True)
+            )
+            scores.append(score_components(request, experiment.but(seed=settings.seed + 1 + run)))
+        return scores, size

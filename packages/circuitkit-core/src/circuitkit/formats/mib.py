@@ -1,0 +1,146 @@
+"""The score files of MIB, the Mechanistic Interpretability Benchmark (Mueller et al., 2025)."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuit import Circuit, Provenance
+from circuitkit.errors import InputError
+from circuitkit.files import write_files
+from circuitkit.formats.imported import bounded_graph, imported
+from circuitkit.formats.tensor_file import tensor_bytes
+from circuitkit.graph import Granularity, Graph
+
+
+def _theirs(names: list[str]) -> list[str]:
+    """A9.6 is a9.h6, and MLP 3 is m3."""
+    return [re.sub(r"A(\d+)\.", r"a\1.h", name).replace("MLP ", "m") for name in names]
+
+
+def _graph(cfg: dict[str, Any], level: Granularity) -> Graph:
+    sizes = (int(cfg[key]) for key in ("n_layers", "n_heads", "d_model"))
+    return bounded_graph(
+        next(sizes), next(sizes), next(sizes), bool(cfg["parallel_attn_mlp"]), level
+    )
+
+
+def _tensors_from_json(stored: dict[str, Any]) -> dict[str, Tensor]:
+    """The JSON form's contents under the keys of the `.pt` form, with the edges flat."""
+    nodes = [stored["nodes"][name] for name in _theirs(_graph(stored["cfg"], "node").sources)]
+    tensors = {"nodes_in_graph": torch.tensor([bool(node["in_graph"]) for node in nodes])}
+    if any("score" in node for node in nodes):
+        tensors["nodes_scores"] = torch.tensor([float(node.get("score", "nan")) for node in nodes])
+    if any("neurons_scores" in node for node in nodes):
+        scores = torch.tensor([node["neurons_scores"] for node in nodes])
+        whole = [node.get("neurons", [node["in_graph"]] * scores.shape[1]) for node in nodes]
+        tensors |= {"neurons_scores": scores, "neurons_in_graph": torch.tensor(whole)}
+    if edges := stored["edges"]:
+        names = _theirs(_graph(stored["cfg"], "edge").names())
+        if unknown := edges.keys() - set(names):
+            raise ValueError(f"its cfg has no edge {min(unknown)}")
+        entries = [edges.get(name, {"score": 0, "in_graph": False}) for name in names]
+        tensors["edges_scores"] = torch.tensor([float(entry["score"]) for entry in entries])
+        tensors["edges_in_graph"] = torch.tensor([bool(entry["in_graph"]) for entry in entries])
+    return tensors
+
+
+def read(stored: dict[str, Any], path: Path) -> Circuit:
+    tensors = _tensors_from_json(stored) if "nodes" in stored else stored
+
+    def has(key: str) -> bool:
+        return tensors.get(key) is not None and bool(tensors[key].float().nan_to_num().any())
+
+    levels: dict[str, Granularity] = {"neurons": "coordinate", "edges": "edge", "nodes": "node"}
+    scored = [kind for kind in levels if has(f"{kind}_scores")]
+    # A file with no scores is a plain circuit, whose members all rank alike.
+    kind = scored[0] if scored else "edges" if has("edges_in_graph") else "nodes"
+    graph, kept = _graph(stored["cfg"], levels[kind]), tensors[f"{kind}_in_graph"]
+    values = tensors[f"{kind}_scores"] if scored else kept.float()
+    if kind == "edges" and values.ndim == 2:
+        values, kept = values.T[graph.wiring], kept.T[graph.wiring]
+    values, notes = values.flatten().float(), []
+    if graph.per_node(values.nan_to_num())[0] < 0:
+        notes.append(
+            "The scores leaving `input` sum to less than zero, so this file's signs are probably "
+            "reversed. CPR takes them as they are, as MIB does; `circuitkit convert --negate` "
+            "flips them."
+        )
+    provenance = Provenance(model="", task="", algorithm="imported", notes=notes)
+    return imported(graph, values, kept.flatten(), provenance, path)
+
+
+def _tensors(circuit: Circuit) -> dict[str, Any]:
+    graph, shape, values, kept = (
+        circuit.graph,
+        circuit.graph.shape,
+        circuit.values.clone(),
+        circuit.mask,
+    )
+    if graph.level == "neuron":
+        raise InputError("MIB's neurons are residual coordinates; discover with mlp_hook: mlp_out")
+    if not shape.d_model:
+        raise InputError("MIB's format needs the model's width, which this circuit's file lacks")
+    values[list(circuit.unscored)] = torch.nan
+    nodes = graph.per_node(kept.float()) > 0
+    tensors: dict[str, Any] = {
+        "cfg": {
+            "n_layers": shape.layers,
+            "n_heads": shape.heads,
+            "d_model": shape.d_model,
+            "parallel_attn_mlp": shape.parallel,
+        },
+        "src_nodes": _theirs(graph.sources),
+        "dst_nodes": _theirs(graph.destinations),
+        "nodes_in_graph": nodes,
+    }
+    if graph.level == "edge":
+        edges, in_graph = graph.matrix(values), graph.matrix(kept)
+    else:
+        edges, in_graph = torch.zeros(graph.wiring.shape), graph.wiring & nodes
+    tensors |= {"edges_scores": edges.T.contiguous(), "edges_in_graph": in_graph.T.contiguous()}
+    if graph.level == "node":
+        tensors["nodes_scores"] = values
+    elif graph.level == "coordinate":
+        tensors |= {
+            "neurons_scores": values.view(len(nodes), -1),
+            "neurons_in_graph": kept.view(len(nodes), -1),
+        }
+    return tensors
+
+
+def _json(circuit: Circuit, tensors: dict[str, Any]) -> dict[str, Any]:
+    fields = {
+        "in_graph": "nodes_in_graph",
+        "score": "nodes_scores",
+        "neurons": "neurons_in_graph",
+        "neurons_scores": "neurons_scores",
+    }
+    nodes = {
+        name: {field: tensors[key][i].tolist() for field, key in fields.items() if key in tensors}
+        for i, name in enumerate(tensors["src_nodes"])
+    }
+    edges = {}
+    if circuit.graph.level == "edge":
+        columns = (
+            tensors[key].T[circuit.graph.wiring].tolist()
+            for key in ("edges_scores", "edges_in_graph")
+        )
+        entries = zip(_theirs(circuit.graph.names()), *columns, strict=True)
+        edges = {name: {"score": score, "in_graph": kept} for name, score, kept in entries}
+    return {"cfg": tensors["cfg"], "nodes": nodes | {"logits": {"in_graph": True}}, "edges": edges}
+
+
+def write(circuit: Circuit, path: Path) -> None:
+    if path.suffix not in (".json", ".pt"):
+        raise InputError(f"MIB's files end in .json or .pt; got '{path}'")
+    tensors = _tensors(circuit)
+    data = (
+        tensor_bytes(tensors)
+        if path.suffix == ".pt"
+        else json.dumps(_json(circuit, tensors)).encode()
+    )
+    write_files({path: data})

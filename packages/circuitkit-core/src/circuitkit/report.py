@@ -1,0 +1,59 @@
+"""The results of evaluating a circuit."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from circuitkit.circuit import Circuit
+from circuitkit.errors import InputError
+from circuitkit.files import json_bytes, read_json, write_files
+from circuitkit.rendering import inline_page, write_page
+
+
+def default_report_path(circuit: Circuit) -> Path:
+    """Beside a circuit of our own, and under results/ for another tool's."""
+    path = circuit.artifact_path or Path("results/circuit.pt")
+    folder = path.parent if circuit.provenance.config else Path("results")
+    return folder / f"{Path(path.name.removesuffix('.gz')).stem}_report.json"
+
+
+class Report(Mapping[str, Any]):
+    """The JSON report's keys, which can also be read as attributes: `report.cpr`."""
+
+    def __init__(self, circuit: Circuit, results: dict[str, Any]) -> None:
+        self.circuit, self._results = circuit, results
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], circuit: Circuit) -> "Report":
+        results = read_json(Path(path))
+        if not isinstance(results, dict) or results.get("circuit") != circuit.fingerprint:
+            raise InputError(f"{path} is not an evaluation of this circuit; evaluate it again")
+        return cls(circuit, results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON report or, for a name such as report.html, the page."""
+        if Path(path).suffix == ".json":
+            write_files({Path(path): json_bytes(self._results)})
+        else:
+            write_page(Path(path), self.circuit, self)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._results[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in vars(self).get("_results", ()):
+            raise AttributeError(f"the report has no '{key}'")
+        return self._results[key]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label}: {text}" for label, text in self["findings"].items())
+
+    def _repr_html_(self) -> str:
+        return inline_page(self.circuit, self)

@@ -1,0 +1,61 @@
+"""A model under a circuit, as an nnsight trace for users' own experiments."""
+
+from typing import Any, Literal
+
+from circuitkit.circuit import Circuit
+from circuitkit.data.encoding import Encoder, Unusable
+from circuitkit.data.example import Example, Target
+from circuitkit.data.task import Task
+from circuitkit.engine.experiment import Experiment
+from circuitkit.engine.readout import Readout
+from circuitkit.errors import InputError
+from circuitkit.loading import check_fit, load_for
+from circuitkit.monitor import Monitor
+
+
+class CircuitModel:
+    def __init__(self, circuit: Circuit, model: Any = None, tokenizer: Any = None) -> None:
+        # With one prompt there is little speed to gain, and no rows to check a lower precision on.
+        self._model = load_for(circuit, Monitor(), model, tokenizer, precision="float32")
+        check_fit(circuit, self._model, allow_other_weights=False)
+        self.circuit, self.tokenizer = circuit, self._model.tokenizer
+
+    def trace(
+        self,
+        prompt: str,
+        corrupted_prompt: str | None = None,
+        *,
+        intervention: Literal["patching", "zero"] = "patching",
+    ) -> Any:
+        """Use as `with ....trace(...) as tracer:`. `tracer.model` has the stock module tree.
+
+        Prompts are posed as they were in discovery. What is outside the circuit takes its value
+        on `corrupted_prompt`, or zero.
+        """
+        model, circuit = self._model, self.circuit
+        if intervention != "zero" and (intervention != "patching" or corrupted_prompt is None):
+            raise InputError(
+                "A trace needs a corrupted prompt to patch from, or intervention='zero'"
+            )
+        posing = Task(name="trace", rows=lambda _: (), **circuit.provenance.posing)
+        encoder = Encoder.of(posing, self.tokenizer, model.context)
+        try:
+            clean = encoder.prompt(prompt).tokens
+            corrupted = (
+                None if corrupted_prompt is None else encoder.prompt(corrupted_prompt).tokens
+            )
+        except Unusable as fault:
+            raise InputError(f"Cannot trace {fault}") from None
+        example = Example(clean, corrupted, (Target((0,), ()),))
+        experiment = Experiment(
+            model, [example], Readout.right, circuit.graph.level, intervention, everywhere=True
+        )
+        batch = experiment.batch([0])
+        walk = batch.masking(circuit.graph.without_dead_ends(circuit.mask)[None, None], lean=False)
+        inputs = model.inputs(batch.plan)
+        with model.envoy.edit() as (_, edited):
+            walk(model.blocks, model.final_norm)
+        model.prepare(walk, needed=None)
+        tracer = edited.trace(**inputs)
+        tracer.model = edited
+        return tracer
