@@ -37,7 +37,7 @@ class Estimate:
         return cls(float(resampled[0]), float(low), float(high))
 
     def __str__(self) -> str:
-        return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]"
+        return f"{self.value:z.3f} [{self.low:z.3f}, {self.high:z.3f}]"
 
 
 @attrs.frozen

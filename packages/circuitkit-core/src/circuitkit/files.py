@@ -69,3 +69,8 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from None
     raise InputError(f"{path} is over the 1 GiB limit for JSON")
+
+
+def shareable(name: str) -> str:
+    """A local path without the folders above it, for files that are made to be passed on."""
+    return Path(name).name if Path(name).is_absolute() else name

@@ -7,6 +7,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from circuitkit import Circuit, Report
+from circuitkit.files import shareable
 from circuitkit_cli.display import describe_performance
 
 MAX_EDGES = 1000
@@ -59,7 +60,7 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None:
-            yield prefix + key, value
+            yield prefix + key, shareable(str(value))
 
 
 def render(circuit: Circuit, report: Report | None) -> str:
@@ -76,6 +77,7 @@ def render(circuit: Circuit, report: Report | None) -> str:
     }
     return _TEMPLATES.get_template("page.html").render(
         circuit=circuit,
+        model=shareable(circuit.model_name),
         report=report,
         performance=performance and describe_performance(performance),
         problem=report["undefined"] if report else performance.get("problem"),

@@ -97,7 +97,7 @@ function drawHeatmap() {
     text: cells((name) => (named.has(name) ? name.slice(1) : "")), texttemplate: "%{text}", textfont: { size: 11 },
     hovertext: cells(describe), hoverinfo: "text", xgap: 2, ygap: 2, colorbar: { thickness: 12, outlinewidth: 0 },
   }], {
-    height: HEIGHT + 20, margin: { l: 45, r: 5, t: 5, b: 45 },
+    height: HEIGHT + 20, margin: { l: 45, r: 5, t: 28, b: 45 },
     xaxis: { title: { text: "head" }, type: "category", showgrid: false, ticks: "" },
     yaxis: { title: { text: "layer" }, dtick: 1, showgrid: false, zeroline: false, ticks: "" },
   }, CONFIG);

@@ -10,6 +10,7 @@ import attrs
 
 from circuitkit.config.document import Document, at_least, is_fraction, is_offered, plain
 from circuitkit.data.task import ChatMode, Task, resolve
+from circuitkit.files import shareable
 from circuitkit.hookspecs import Algorithm, Intervention, Level, Metric, Scope
 from circuitkit.plugins import registry
 from circuitkit.tasks import get_task, is_task_path
@@ -166,7 +167,7 @@ def _check_together(
 
 
 def default_stem(algorithm: str, model: str, task: str, level: str) -> str:
-    parts = (algorithm, Path(model).name if Path(model).is_absolute() else model, task, level)
+    parts = (algorithm, shareable(model), task, level)
     return "_".join(re.sub(r"[^\w.-]+", "_", part)[:50] for part in parts)
 
 

@@ -71,12 +71,12 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of a sample of every weight, the same at any precision."""
+        """A hash of every weight's leading bits, so the same in float32 and bfloat16."""
         digest = hashlib.sha256()
         for weight in self.stock.parameters():
-            values = weight.detach().flatten()
-            sample = values[:: max(1, len(values) // 509) | 1].bfloat16().float()
-            digest.update(sample.cpu().numpy().tobytes())
+            for part in weight.detach().split(1024):
+                sums = part.bfloat16().view(torch.int16).sum(-1, dtype=torch.int32)
+                digest.update(sums.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def set_precision(self, precision: torch.dtype) -> None:
