@@ -22,14 +22,12 @@ ROWS = [
     for other, foil in CAPITALS.items()
     if land != other
 ]
-# Every prompt is different.
+# Every prompt is different, and no pair is another turned round.
+MET = dict(zip(CAPITALS.values(), ("Tom", "Mary", "Anna", "Ben"), strict=True))
 MANY_ROWS = [
     [f"{opening}. {prompt}", answer, f"{opening}. {other}", foil]
-    for number, (prompt, answer, other, foil) in enumerate(ROWS)
-    for opening in (
-        f"{name} met {('Tom', 'Ben', 'Anna')[number % 3]}"
-        for name in ("Tom", "Mary", "Anna", "Ben")
-    )
+    for prompt, answer, other, foil in ROWS
+    for opening in (f"{name} met {MET[foil.strip()]}" for name in MET.values())
 ]
 
 

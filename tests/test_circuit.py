@@ -68,7 +68,7 @@ def test_format_version_1_opens_whole():
     circuit = load_circuit(ROOT / "tests/stored/v1.pt")
     summary = json.loads((ROOT / "tests/stored/v1_scores.json").read_text())
     assert (circuit.scores, circuit.pruned) == (summary["scores"], summary["pruned"])
-    assert len(circuit.provenance.row_keys) == summary["num_examples"]
+    assert len(circuit.provenance.lines) == summary["num_examples"]
 
 
 class Payload:

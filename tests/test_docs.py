@@ -24,6 +24,7 @@ def test_examples_run(page, monkeypatch):
     # A local folder wins over a hub id of the same name.
     tiny.stock("gpt2", max_position_embeddings=512).save_pretrained("gpt2")
     tiny.tokenizer().save_pretrained("gpt2")
+    monkeypatch.setattr("circuitkit_algos.pruning.general_text.PASSAGE_TOKENS", 16)
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -59,6 +59,11 @@ def test_whole_and_empty_circuits_evaluate(able, level):
     assert whole.patching_score == 1 and not whole.baseline_comparison["better_than_random"]
     assert empty.patching_score == pytest.approx(0, abs=1e-4) and empty.necessity_remaining == 1
     assert whole.smallest_faithful["faithfulness"]["value"] >= 0.9
+    smallest = whole.smallest_faithful
+    rebuilt = circuit.keep_top(smallest["size"], signed=smallest["ranking"] == "signed")
+    assert evaluate_circuit(rebuilt, pillars="patching").patching_score == pytest.approx(
+        smallest["faithfulness"]["value"], abs=1e-4
+    )
     assert whole.cpr == empty.cpr > whole.curve["random"]["cpr"]
 
 
@@ -92,6 +97,12 @@ def test_rows_are_unseen_or_said_not_to_be(able, tmp_path):
     assert report.held_out and sorted(report.lines + circuit.provenance.lines) == list(range(2, 50))
     reordered = write_task(tmp_path / "other", MANY_ROWS[::-1])
     assert evaluate_circuit(circuit, task=reordered, pillars="patching").num_examples == 24
+    mirrored = [
+        MANY_ROWS[line - 2][2:] + MANY_ROWS[line - 2][:2] for line in circuit.provenance.lines
+    ]
+    assert (
+        evaluate_circuit(circuit, task=write_task(tmp_path / "other", mirrored)).held_out is False
+    )
     seen = evaluate_circuit(able(48), pillars="patching")
     assert seen.held_out is False and any("no unseen rows" in note for note in seen.notes)
 

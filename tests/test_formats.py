@@ -54,7 +54,7 @@ def test_an_imported_circuit_evaluates_as_ours_does(able, able_folder):
 def test_mibs_own_sample_and_its_reversed_sign():
     circuit = load_circuit(SAMPLE)
     assert (len(circuit.scores), len(circuit.kept)) == (32_491, 756)
-    assert "probably reversed" in circuit.provenance.notes[0]
+    assert "may be reversed" in circuit.provenance.notes[0]
     cli("convert", SAMPLE, "--to", "circuitkit", "--negate", "-o", "c.pt")
     assert load_circuit("c.pt").scores["A9.9->logits"] > 0
 

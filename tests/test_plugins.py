@@ -35,6 +35,7 @@ def run(tmp_path_factory):
 def test_it_adds_one_of_each(run):
     listing = json.loads(run("plugins", "--json"))
     assert listing.pop("broken") == {}
+    del listing["exporters"]
     for offers in listing.values():
         assert sum(offer["plugin"] == "circuitkit_example" for offer in offers) == 1
 
@@ -107,3 +108,12 @@ def test_two_plugins_with_one_name_are_an_error(tmp_path, monkeypatch):
     code = "@hookimpl\ndef circuitkit_algorithms(): return [Algorithm('eap', 'a:b')]"
     with pytest.raises(InputError, match="offered by rival and circuitkit_algos"):
         with_plugin(tmp_path, monkeypatch, "rival", code).find(Algorithm, "eap")
+
+
+def test_its_application_runs_in_a_pipeline(run, tiny_folder):
+    stages = {"applications": [{"type": "example-boost", "factor": 2}], "export": {"path": "out"}}
+    Path("p.yaml").write_text(
+        json.dumps({"model": str(tiny_folder), "task": "example_task"} | stages)
+    )
+    run("run", "p.yaml")
+    assert "Boosted" in Path("out/README.md").read_text()

@@ -4,6 +4,7 @@ import attrs
 
 from circuitkit import (
     Algorithm,
+    Application,
     Corruption,
     Family,
     Metric,
@@ -29,6 +30,11 @@ class LinesOptions:
 @attrs.frozen
 class SwapOptions:
     words: tuple[str, ...] = ("France", "Italy", "Spain")
+
+
+@attrs.frozen
+class BoostOptions:
+    factor: float = 1.5
 
 
 @hookimpl
@@ -79,3 +85,8 @@ def circuitkit_pillars() -> list[Pillar]:
 @hookimpl
 def circuitkit_renderers() -> list[Renderer]:
     return [Renderer("txt", "circuitkit_example.results:as_text")]
+
+
+@hookimpl
+def circuitkit_applications() -> list[Application]:
+    return [Application("example-boost", "circuitkit_example.results:boost", options=BoostOptions)]

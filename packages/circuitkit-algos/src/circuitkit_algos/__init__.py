@@ -1,6 +1,6 @@
-"""The built-in algorithms and pillars. This module lists them without importing torch."""
+"""The built-in algorithms, pillars, pruning and export, listed without importing torch."""
 
-from circuitkit import Algorithm, Pillar, hookimpl
+from circuitkit import Algorithm, Application, Exporter, Pillar, hookimpl
 from circuitkit_algos import options
 
 
@@ -44,14 +44,14 @@ def circuitkit_pillars() -> list[Pillar]:
             f"{home}.sufficiency:ablation",
             summary="Faithfulness with everything else zeroed or averaged",
             options=options.Ablation,
-            keys=("ablation_score",),
+            keys=("ablation_score", "ablation_empty"),
             default=True,
         ),
         Pillar(
             "necessity",
             f"{home}.sufficiency:necessity",
             summary="What is left when only the circuit is removed",
-            keys=("necessity_remaining",),
+            keys=("necessity_remaining", "necessity_random"),
             default=True,
         ),
         Pillar(
@@ -79,4 +79,27 @@ def circuitkit_pillars() -> list[Pillar]:
             needs_signal=False,
             rediscovers=True,
         ),
+    ]
+
+
+@hookimpl
+def circuitkit_applications() -> list[Application]:
+    return [
+        Application(
+            "prune",
+            "circuitkit_algos.pruning.prune:prune",
+            summary="Remove the weakest components, and repair the rest",
+            options=options.Prune,
+        )
+    ]
+
+
+@hookimpl
+def circuitkit_exporters() -> list[Exporter]:
+    return [
+        Exporter(
+            "huggingface",
+            "circuitkit_algos.export.checkpoint:export",
+            summary="A stock transformers checkpoint",
+        )
     ]

@@ -1,5 +1,6 @@
-"""The keys that the built-in algorithms and pillars take."""
+"""The keys that the built-in plugins take."""
 
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -31,7 +32,7 @@ class Ablation:
 @attrs.frozen(kw_only=True)
 class Baselines:
     n_random_circuits: int = attrs.field(
-        default=20, validator=[at_least(1), attrs.validators.le(10_000)]
+        default=20, validator=[at_least(20), attrs.validators.le(10_000)]
     )
 
 
@@ -47,4 +48,20 @@ class Curve:
 class Stability:
     n_stability_runs: int = attrs.field(
         default=5, validator=[at_least(2), attrs.validators.le(1000)]
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Prune:
+    sparsity: float | None = attrs.field(default=None, validator=is_fraction)
+    scope: Literal["heads", "mlp", "both"] | None = None
+    """This and `sparsity` default to the circuit's own."""
+    protect_layers: tuple[int, ...] = ()
+    even_neurons: bool = True
+    even_heads: bool = False
+    repair: Literal["least-squares", "none"] = "least-squares"
+    text: Path | None = None
+    """General text to repair on. By default the model writes its own."""
+    text_tokens: int = attrs.field(
+        default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
     )

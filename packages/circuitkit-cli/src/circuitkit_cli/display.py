@@ -117,6 +117,10 @@ def show_report(report: "Report") -> None:
         f"{report['precision']}, with 95% intervals"
     )
     say(describe_performance(report["performance"]) + "\n")
-    width = max(map(len, report["findings"]), default=0)
-    for label, text in report["findings"].items():
+    show_lines(report["findings"])
+
+
+def show_lines(lines: dict[str, str]) -> None:
+    width = max(map(len, lines), default=0)
+    for label, text in lines.items():
         say(f"{label:<{width}}  {text}")

@@ -1,6 +1,7 @@
 """Commands that take a stored circuit further: `evaluate`, `report` and `convert`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ from circuitkit.files import check_writable
 from circuitkit.rendering import find_renderer, write_page
 from circuitkit_cli.discover import parse_settings
 from circuitkit_cli.display import monitored, say, show_report
+
+
+def _at_sparsity(circuit: Any, sparsity: Any) -> Any:
+    if sparsity is None:
+        return circuit
+    return attrs.evolve(circuit.select(sparsity), artifact_path=circuit.artifact_path)
 
 
 def model_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -75,18 +82,15 @@ def evaluate(
         from circuitkit.report import default_report_path
         from circuitkit.storage import load_circuit
 
-        circuit = load_circuit(artifact)
-        path = Path(report_path) if report_path else default_report_path(circuit)
-        if sparsity is not None:
-            circuit = attrs.evolve(circuit.select(sparsity), artifact_path=circuit.artifact_path)
-            path = (
-                path
-                if report_path
-                else path.with_stem(f"{path.stem}_{circuit.pruning.target_sparsity:g}")
-            )
-        result = evaluate_circuit(
-            circuit, report_path=path, monitor=monitor, **flags | parse_settings(settings)
-        )
+        circuit, options = _at_sparsity(load_circuit(artifact), sparsity), parse_settings(settings)
+        if clash := options.keys() & {"circuit", "monitor", "report_path", "tokenizer"}:
+            raise InputError(f"--set has no key '{min(clash)}'")
+        path = first = Path(report_path) if report_path else default_report_path(circuit)
+        if not report_path and (sparsity or options or any(flags.values())):
+            # Another kind of evaluation does not replace the one that is there.
+            others = (first.with_stem(f"{first.stem}_{number}") for number in itertools.count(2))
+            path = next(free for free in itertools.chain([first], others) if not free.exists())
+        result = evaluate_circuit(circuit, report_path=path, monitor=monitor, **flags | options)
     show_report(result)
     say(f"\nWrote {path}")
 
@@ -95,12 +99,18 @@ def evaluate(
 @click.argument("artifact", metavar="CIRCUIT")
 @click.option("-o", "--output", metavar="FILE.html", help="Default: beside the circuit.")
 @click.option("-r", "--report-path", metavar="FILE.json", help="The evaluation to show.")
+@click.option("-s", "--sparsity", metavar="FRACTION", help="Show the scores at another sparsity.")
 @click.option(
     "--no-evaluate", is_flag=True, help="Load no model, even if there is no evaluation yet."
 )
 @model_flags
 def report(
-    artifact: str, output: str | None, report_path: str | None, no_evaluate: bool, **flags: Any
+    artifact: str,
+    output: str | None,
+    report_path: str | None,
+    no_evaluate: bool,
+    sparsity: str | None,
+    **flags: Any,
 ) -> None:
     """Draw a CIRCUIT and its evaluation as one HTML file that works offline.
 
@@ -109,7 +119,9 @@ def report(
     from circuitkit.report import Report, default_report_path
     from circuitkit.storage import load_circuit
 
-    circuit = load_circuit(artifact)
+    if report_path and any(flags.values()):
+        raise InputError("-r shows a finished evaluation, so it takes no model or task flags")
+    circuit = _at_sparsity(load_circuit(artifact), sparsity)
     stored = default_report_path(circuit)
     page = Path(output) if output else stored.with_suffix(".html")
     find_renderer(page)
@@ -121,9 +133,10 @@ def report(
     if result is None and not no_evaluate:
         from circuitkit.evaluating import evaluate_circuit
 
+        record = None if stored.exists() else stored
         with monitored() as monitor:
             try:
-                result = evaluate_circuit(circuit, monitor=monitor, **flags)
+                result = evaluate_circuit(circuit, monitor=monitor, report_path=record, **flags)
             except InputError as error:
                 if any(flags.values()):
                     raise
@@ -148,11 +161,11 @@ def report(
 def convert(artifact: str, target: str, output: str, negate: bool) -> None:
     """Write a CIRCUIT in MIB's format or in ours."""
     from circuitkit.formats import mib
-    from circuitkit.storage import load_circuit, scores_path
+    from circuitkit.storage import files_of, load_circuit, scores_path
 
     circuit, path = load_circuit(artifact), Path(output)
     for written in (path,) if target == "mib" else (path, scores_path(path)):
-        check_writable(written, spare=[Path(artifact), circuit.artifact_path])
+        check_writable(written, spare=files_of(circuit))
     if negate:
         notes = [note for note in circuit.provenance.notes if "--negate" not in note]
         provenance = attrs.evolve(

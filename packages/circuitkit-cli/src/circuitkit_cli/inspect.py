@@ -10,6 +10,7 @@ import rich_click as click
 from circuitkit import Context, InputError, Metric
 from circuitkit.config.discovery import read_discovery
 from circuitkit.config.document import plain
+from circuitkit.config.pipeline import is_pipeline, read_pipeline
 from circuitkit.config.task_file import read_task
 from circuitkit.config.yaml_file import read_yaml
 from circuitkit.data.sampling import Pool
@@ -35,20 +36,26 @@ def inspect(circuit: str, top: int) -> None:
 
 @click.command("validate-config")
 @click.option(
-    "-c", "--config", required=True, metavar="FILE", help="A discovery config or task file."
+    "-c",
+    "--config",
+    required=True,
+    metavar="FILE",
+    help="A discovery config, task file or pipeline.",
 )
 def validate_config(config: str) -> None:
     """Check a YAML file and the data that it names, without loading a model."""
     keys, _ = read_yaml(Path(config))
     if keys.keys() & {"source", "schema", "name"} and not keys.keys() & {"model", "discovery"}:
         kind, task = "task file", read_task(config)
+    elif is_pipeline(keys):
+        kind, task = "pipeline", read_pipeline(config).discovery.task
     else:
         request = read_discovery(config)
         kind, task = "discovery config", request.task
         for note in request.notes:
             console(stderr=True).print(f"Note: {note}", soft_wrap=True)
     rows = ""
-    if task.file:
+    if task.spec:
         needs_foil = registry().find(Metric, task.metric).reads == "contrast"
         pool = Pool.draw(task.rows(Context(None, 0)), 1, None, needs_foil)
         if 2 * pool.left_out.counts.total() > pool.total:

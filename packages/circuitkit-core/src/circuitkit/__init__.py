@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 from circuitkit.config.document import at_least, is_fraction
+from circuitkit.data.example import Example, Target
 from circuitkit.data.task import Context, Record, Request, Row, Task
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import (
     Algorithm,
+    Application,
     Corruption,
+    Exporter,
     Family,
     Metric,
     NamedTask,
@@ -27,47 +30,67 @@ from circuitkit.monitor import Monitor
 from circuitkit.tasks import get_task, list_tasks, register_task
 
 if TYPE_CHECKING:
+    from circuitkit.applying import Job, Outcome
     from circuitkit.circuit import Circuit
     from circuitkit.discovery import discover_circuit
     from circuitkit.engine.batch import Batch, Point
+    from circuitkit.engine.block import Block
     from circuitkit.engine.experiment import Experiment
+    from circuitkit.engine.model import Model
+    from circuitkit.engine.products import product
     from circuitkit.engine.readout import Readout
+    from circuitkit.engine.walk import Walk
     from circuitkit.evaluating import evaluate_circuit
     from circuitkit.evaluation import Estimate, Evaluation, Finding
+    from circuitkit.graph import Graph, share
+    from circuitkit.pipeline import Pipeline
     from circuitkit.report import Report
     from circuitkit.storage import load_circuit
 
 _LAZY = {
-    "Batch": "engine.batch",
-    "Circuit": "circuit",
-    "Estimate": "evaluation",
-    "Evaluation": "evaluation",
-    "Finding": "evaluation",
-    "Report": "report",
-    "evaluate_circuit": "evaluating",
-    "Experiment": "engine.experiment",
-    "Point": "engine.batch",
-    "Readout": "engine.readout",
-    "discover_circuit": "discovery",
-    "load_circuit": "storage",
+    "applying": ("Job", "Outcome"),
+    "circuit": ("Circuit",),
+    "discovery": ("discover_circuit",),
+    "engine.batch": ("Batch", "Point"),
+    "engine.block": ("Block",),
+    "engine.experiment": ("Experiment",),
+    "engine.model": ("Model",),
+    "engine.products": ("product",),
+    "engine.readout": ("Readout",),
+    "engine.walk": ("Walk",),
+    "evaluating": ("evaluate_circuit",),
+    "evaluation": ("Estimate", "Evaluation", "Finding"),
+    "graph": ("Graph", "share"),
+    "pipeline": ("Pipeline",),
+    "report": ("Report",),
+    "storage": ("load_circuit",),
 }
 
 __all__ = [
     "Algorithm",
+    "Application",
     "Batch",
+    "Block",
     "Circuit",
     "Context",
     "Corruption",
     "Estimate",
     "Evaluation",
+    "Example",
     "Experiment",
+    "Exporter",
     "Family",
     "Finding",
+    "Graph",
     "InputError",
+    "Job",
     "Metric",
+    "Model",
     "Monitor",
     "NamedTask",
+    "Outcome",
     "Pillar",
+    "Pipeline",
     "Point",
     "Readout",
     "Record",
@@ -76,7 +99,9 @@ __all__ = [
     "Request",
     "Row",
     "Source",
+    "Target",
     "Task",
+    "Walk",
     "at_least",
     "discover_circuit",
     "evaluate_circuit",
@@ -85,11 +110,14 @@ __all__ = [
     "is_fraction",
     "list_tasks",
     "load_circuit",
+    "product",
     "register_task",
+    "share",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'circuitkit' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"circuitkit.{_LAZY[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"circuitkit.{module}"), name)
+    raise AttributeError(f"module 'circuitkit' has no attribute '{name}'")

@@ -31,7 +31,7 @@ class Provenance:
     config: dict[str, Any] = attrs.Factory(dict)
     """The resolved discovery config."""
     posing: dict[str, Any] = attrs.Factory(dict)
-    """The task's settings that decide a prompt's tokens."""
+    """The task's settings that decide a prompt's tokens, and its metric."""
     precision: str | None = None
     """The one that was really used."""
     model_fingerprint: str | None = None
@@ -39,7 +39,7 @@ class Provenance:
     lines: list[int] = attrs.Factory(list)
     """Where the rows used are in the data."""
     row_keys: list[str] = attrs.Factory(list)
-    """A hash of each one's prompt."""
+    """Hashes of their prompts."""
     examples: list[dict[str, Any]] = attrs.Factory(list)
     """A few of them as tokens."""
     performance: dict[str, Any] = attrs.Factory(dict)
@@ -133,6 +133,14 @@ class Circuit:
         )
         mask = self.graph.select(self.values, pruning.target_sparsity, pruning.scope)
         mask[list(self.unscored)] = True
+        return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
+
+    def keep_top(self, count: int, signed: bool = False) -> "Circuit":
+        """The `count` strongest components of any kind, as MIB's curve selects them."""
+        ranking = (self.values if signed else self.values.abs()).clone()
+        ranking[list(self.unscored)] = torch.inf
+        mask = ranking.argsort(descending=True, stable=True).argsort() < count + len(self.unscored)
+        pruning = PruningConfig(target_sparsity=round(1 - float(mask.float().mean()), 4))
         return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
 
     def save(self, path: str | os.PathLike[str]) -> "Circuit":

@@ -25,7 +25,7 @@ from circuitkit.monitor import Monitor
 from circuitkit.performance import measure_performance
 from circuitkit.plugins import registry
 
-POSING = ("chat_template_mode", "prepend_bos", "reply_prefix")
+POSING = ("chat_template_mode", "prepend_bos", "reply_prefix", "metric")
 
 
 def draw_rows(request: Discovery, model: Model, monitor: Monitor) -> Sample:

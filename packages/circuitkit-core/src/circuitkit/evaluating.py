@@ -1,7 +1,7 @@
 """Judge a circuit: choose rows that discovery did not see, and run the pillars on them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import attrs
 from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
 from circuitkit.config.document import plain
-from circuitkit.config.evaluation import EvaluationPlan, plan_evaluation
+from circuitkit.config.evaluation import EvaluationPlan, check_pillars, obstacle, plan_evaluation
 from circuitkit.data.preparing import AllRowsSeen, Sample, prepare
 from circuitkit.data.task import Task
 from circuitkit.engine.checks import settle_precision
@@ -26,8 +26,10 @@ from circuitkit.monitor import Monitor
 from circuitkit.performance import gap_problem, measure_performance
 from circuitkit.plugins import registry
 from circuitkit.report import Report
-from circuitkit.storage import load_circuit
+from circuitkit.storage import files_of, load_circuit
 from circuitkit.tasks import TaskLike, get_task
+
+FEW_ROWS = 10
 
 
 def task_for(circuit: Circuit, task: Task | None) -> Task:
@@ -43,17 +45,19 @@ def task_for(circuit: Circuit, task: Task | None) -> Task:
             raise InputError(
                 f"The circuit's own task cannot be used, so give one with --task. {error}"
             ) from None
-    if found and (own or task.chat_template_mode == "auto"):
+    if own:  # its file may have been edited since
+        return attrs.evolve(task, **circuit.provenance.posing)
+    if found and task.chat_template_mode == "auto":
         return attrs.evolve(task, chat_template_mode=found["chat_template_mode"])
     return task
 
 
 def unseen_rows(
-    circuit: Circuit, task: Task, model: Model, count: int, seed: int, monitor: Monitor
+    seen: Collection[str], task: Task, model: Model, count: int, seed: int, monitor: Monitor
 ) -> tuple[Sample, bool | None]:
     """Rows to judge on, and whether discovery saw none of them (None if that is not known)."""
     task = attrs.evolve(task, rows=task.test_rows or task.rows)
-    seen = frozenset(circuit.provenance.row_keys)
+    seen = frozenset(seen)
     if not seen:
         monitor.note("This circuit does not record its rows, so they may be among those evaluated.")
     try:
@@ -64,24 +68,6 @@ def unseen_rows(
             "test_source to the task file, or discover on fewer rows."
         )
         return prepare(task, model, count, monitor, seed=seed), False
-
-
-def obstacle(pillar: Pillar, task: Task, imported: bool) -> str | None:
-    """Why a pillar cannot run."""
-    if pillar.needs_pairs and not (task.paired or task.corruption):
-        return f"The pillar '{pillar.name}' needs corrupted prompts, and '{task.name}' has none"
-    if pillar.rediscovers and imported:
-        return f"The pillar '{pillar.name}' repeats discovery, which an imported circuit cannot do"
-    return None
-
-
-def check_pillars(plan: EvaluationPlan, task: Task, imported: bool) -> None:
-    """A pillar that was asked for by name must be able to run."""
-    for pillar, _ in plan.pillars:
-        if pillar.name in (plan.settings.pillars or ()) and (
-            fault := obstacle(pillar, task, imported)
-        ):
-            raise InputError(f"{fault}; leave it out")
 
 
 @own_modes()
@@ -101,7 +87,7 @@ def judge(
     for note in (*plan.notes, *(() if config else circuit.provenance.notes)):
         monitor.note(note)
     sample, held_out = unseen_rows(
-        circuit, task, model, settings.n_examples, settings.seed, monitor
+        circuit.provenance.row_keys, task, model, settings.n_examples, settings.seed, monitor
     )
     experiment = Experiment(
         model,
@@ -119,10 +105,16 @@ def judge(
         monitor.note(
             f"With no corrupted prompts, faithfulness uses {experiment.intervention} ablation."
         )
+    if len(sample.rows) < FEW_ROWS:
+        monitor.note(f"With only {len(sample.rows)} row(s), the intervals are too narrow to trust.")
     settle_precision(experiment)
     performance = measure_performance(experiment, task.metric, sample.encoder.chat)
     evaluation = Evaluation(
-        circuit, task, sample, experiment, lambda: request or read_discovery(config)
+        circuit,
+        task,
+        sample,
+        experiment,
+        lambda: request or attrs.evolve(read_discovery(config), task=task_for(circuit, None)),
     )
     problem = performance.problem
     if not problem and (gap := gap_problem(evaluation.full - evaluation.empty)):
@@ -202,21 +194,24 @@ def evaluate_circuit(
     plan = plan_evaluation(
         **{"n_examples": num_examples, "task": task, "pillars": pillars} | options
     )
+    from_config = not isinstance(circuit, Circuit) and (
+        isinstance(circuit, Mapping) or Path(circuit).suffix in (".yaml", ".yml")
+    )
+    if pruned_artifact_path and not from_config:
+        raise InputError("The second argument goes with a config; give a task as task=...")
     if not isinstance(circuit, Circuit):
-        if isinstance(circuit, Mapping) or Path(circuit).suffix in (".yaml", ".yml"):
+        if from_config:
             request = read_discovery(circuit)
             plan = attrs.evolve(plan, task=plan.task or request.task)
             model, circuit = (
                 model or request.model.name,
                 pruned_artifact_path or request.output_path,
             )
-        circuit = load_circuit(circuit)
+        circuit = load_circuit(str(circuit))
     plan = attrs.evolve(plan, task=task_for(circuit, plan.task))
     check_pillars(plan, task_for(circuit, plan.task), imported=not circuit.provenance.config)
     if report_path:
-        check_writable(
-            Path(report_path), spare=[circuit.artifact_path], suffixes=(".json", ".html")
-        )
+        check_writable(Path(report_path), spare=files_of(circuit), suffixes=(".json", ".html"))
     monitor = monitor or Monitor()
     loaded = load_for(
         circuit,

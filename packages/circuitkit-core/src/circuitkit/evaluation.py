@@ -1,5 +1,6 @@
 """What a pillar is given, and what it returns."""
 
+import bisect
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -131,6 +132,13 @@ class Evaluation:
         scored[list(self.circuit.unscored)] = False
         return scored
 
+    @cached_property
+    def selectable(self) -> Tensor:
+        """[component] False for what is always kept: `input`, and all outside the pruning scope."""
+        return (
+            torch.stack(self.circuit.graph.kinds(self.circuit.pruning.scope)).any(0) & self.scored
+        )
+
     def size_at(self, fraction: float) -> int:
         return share(fraction, int(self.scored.sum()))
 
@@ -144,12 +152,23 @@ class Evaluation:
         return torch.stack([graph.without_dead_ends((ranks < n) | ~self.scored) for n in sizes])
 
     def same_size(self, scores: Tensor) -> Tensor:
-        """[component] The highest-scoring circuit with as many of each kind as this one."""
+        """[component] The highest-scoring circuit with as many of each kind as this one.
+
+        Edges are added until as many remain without dead ends: a few random ones hardly connect.
+        """
         graph, mask = self.circuit.graph, self.circuit.mask.clone()
         for kind in graph.kinds(self.circuit.pruning.scope):
             members = (kind & self.scored).nonzero()[:, 0]
             ranks = scores[members].argsort(descending=True, stable=True).argsort()
-            mask[members] = ranks < mask[members].sum()
+
+            def live(count: int, members: Tensor = members, ranks: Tensor = ranks) -> int:
+                mask[members] = ranks < count
+                return int(graph.without_dead_ends(mask)[members].sum())
+
+            count = wanted = int(self.mask[members].sum())
+            if live(count) < wanted:
+                count = bisect.bisect_left(range(len(members)), wanted, lo=count, key=live)
+            mask[members] = ranks < count
         return graph.without_dead_ends(mask)
 
     def random_scores(self, count: int) -> Iterator[Tensor]:

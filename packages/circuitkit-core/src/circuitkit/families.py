@@ -16,6 +16,9 @@ GPT2 = Family(
     attention_out="attn.c_proj",
     mlp_norm="ln_2",
     mlp_out="mlp.c_proj",
+    mlp_width_key="n_inner",
+    explicit_head_dim=False,
+    depth_scaling_key="scale_attn_by_inverse_layer_idx",
 )
 NEOX = Family(
     "gpt_neox",
@@ -26,6 +29,7 @@ NEOX = Family(
     interleaved=True,
     attention_out="attention.dense",
     mlp_out="mlp.dense_4h_to_h",
+    explicit_head_dim=False,
     parallel_key="use_parallel_residual",
 )
 GEMMA2 = Family(

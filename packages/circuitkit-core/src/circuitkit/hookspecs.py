@@ -134,6 +134,22 @@ class Renderer(Provider):
     noun = "report format"
 
 
+@attrs.frozen
+class Application(Provider):
+    """Target: `(job, options) -> Outcome`."""
+
+    hook = "circuitkit_applications"
+    noun = "application"
+
+
+@attrs.frozen
+class Exporter(Provider):
+    """Target: `(job, outcomes, folder) -> Outcome`. It fills the empty folder that it is given."""
+
+    hook = "circuitkit_exporters"
+    noun = "export format"
+
+
 @attrs.frozen(kw_only=True)
 class Family(Offer):
     """Where the parts of one `config.model_type` are. The defaults describe Llama.
@@ -163,6 +179,11 @@ class Family(Offer):
     """The config key that is true when a block's MLP does not read the block's heads."""
     logit_cap_key: str | None = None
     """The config key that holds the soft cap on logits."""
+    mlp_width_key: str = "intermediate_size"
+    explicit_head_dim: bool = True
+    """Whether the config can hold a `head_dim`, which lets a checkpoint have fewer heads."""
+    depth_scaling_key: str | None = None
+    """The config key that is true when a block's function depends on its index."""
 
 
 KINDS: tuple[type[Offer], ...] = (
@@ -174,6 +195,8 @@ KINDS: tuple[type[Offer], ...] = (
     Family,
     Pillar,
     Renderer,
+    Application,
+    Exporter,
 )
 
 
@@ -222,4 +245,16 @@ def circuitkit_pillars() -> list[Pillar]:
 @hookspec
 def circuitkit_renderers() -> list[Renderer]:
     """Return the report formats that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_applications() -> list[Application]:
+    """Return the things that this plugin can do with a circuit."""
+    return []
+
+
+@hookspec
+def circuitkit_exporters() -> list[Exporter]:
+    """Return the checkpoint formats that this plugin offers."""
     return []

@@ -112,14 +112,13 @@ def load_model(
     if not is_native(precision, device):
         monitor.note(f"Using float32: this {device.type} has no fast {config.precision} product.")
         precision = torch.float32
+    model.asked_precision = precision
     model.set_precision(precision)
     monitor.progress(f"Loading {name}", 1)
     return model
 
 
-def load_for(
-    circuit: Circuit, monitor: Monitor, model: Any, tokenizer: Any, **settings: Any
-) -> Model:
+def model_config_for(circuit: Circuit, model: Any, **settings: Any) -> ModelConfig:
     """The circuit's own model, unless `model` names another or is one.
 
     A stored circuit never decides the device, nor whether remote code may run.
@@ -130,8 +129,14 @@ def load_for(
         raise InputError("This circuit does not say which model it is for; give one with --model")
     own = {"precision": circuit.provenance.config.get("model", {}).get("precision")}
     given = {key: value for key, value in settings.items() if value is not None}
-    config = checked(ModelConfig, name=name or "model", **own | given)
-    return load_model(config, monitor, None if named else model, tokenizer)
+    return checked(ModelConfig, name=name or "model", **own | given)
+
+
+def load_for(
+    circuit: Circuit, monitor: Monitor, model: Any, tokenizer: Any, **settings: Any
+) -> Model:
+    stock = None if isinstance(model, str | os.PathLike) else model
+    return load_model(model_config_for(circuit, model, **settings), monitor, stock, tokenizer)
 
 
 def check_fit(circuit: Circuit, model: Model, allow_other_weights: bool) -> None:

@@ -10,12 +10,16 @@ from circuitkit.errors import InputError
 from circuitkit.files import json_bytes, read_json, write_files
 from circuitkit.rendering import inline_page, write_page
 
+ALWAYS_THERE = {"circuit", "examples", "findings", "notes", "performance", "settings", "size"}
+
 
 def default_report_path(circuit: Circuit) -> Path:
     """Beside a circuit of our own, and under results/ for another tool's."""
     path = circuit.artifact_path or Path("results/circuit.pt")
-    folder = path.parent if circuit.provenance.config else Path("results")
-    return folder / f"{Path(path.name.removesuffix('.gz')).stem}_report.json"
+    stem = Path(path.name.removesuffix(".gz")).stem
+    if circuit.provenance.config:
+        return path.with_name(f"{stem}_report.json")
+    return Path(f"results/{stem}_{circuit.fingerprint[:8]}_report.json")  # MIB's share one name
 
 
 class Report(Mapping[str, Any]):
@@ -27,8 +31,10 @@ class Report(Mapping[str, Any]):
     @classmethod
     def load(cls, path: str | os.PathLike[str], circuit: Circuit) -> "Report":
         results = read_json(Path(path))
-        if not isinstance(results, dict) or results.get("circuit") != circuit.fingerprint:
-            raise InputError(f"{path} is not an evaluation of this circuit; evaluate it again")
+        if not isinstance(results, dict) or not results.keys() >= ALWAYS_THERE:
+            raise InputError(f"{path} is not an evaluation report")
+        if results["circuit"] != circuit.fingerprint:
+            raise InputError(f"{path} is not an evaluation of this circuit at this sparsity")
         return cls(circuit, results)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -23,6 +23,12 @@ def scores_path(path: Path) -> Path:
     return path.with_name(f"{path.stem}_scores.json")
 
 
+def files_of(circuit: Circuit) -> list[Path]:
+    return (
+        [circuit.artifact_path, scores_path(circuit.artifact_path)] if circuit.artifact_path else []
+    )
+
+
 def summary(circuit: Circuit) -> dict[str, Any]:
     """The contents of `<stem>_scores.json`."""
     nodes = circuit.node_scores

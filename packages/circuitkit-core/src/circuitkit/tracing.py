@@ -37,6 +37,8 @@ class CircuitModel:
             raise InputError(
                 "A trace needs a corrupted prompt to patch from, or intervention='zero'"
             )
+        if not isinstance(prompt, str) or not isinstance(corrupted_prompt, str | None):
+            raise InputError("A trace takes one prompt, as text")
         posing = Task(name="trace", rows=lambda _: (), **circuit.provenance.posing)
         encoder = Encoder.of(posing, self.tokenizer, model.context)
         try:

@@ -9,6 +9,7 @@ from circuitkit import Estimate, Evaluation, Finding
 from circuitkit_algos.options import Curve
 
 FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+MEMBERS_LISTED = 10_000
 SEARCH_RESOLUTION = 0.03
 """The smallest faithful circuit is located to within this share of its size."""
 
@@ -49,6 +50,14 @@ def _smallest(
 
 def curve(evaluation: Evaluation, options: Curve) -> Finding:
     scores, target = evaluation.circuit.values, options.target_faithfulness
+    graph, monitor = evaluation.circuit.graph, evaluation.experiment.monitor
+    if torch.equal(scores, evaluation.circuit.mask.float()):
+        return Finding({}, {"Curve": "undefined: this circuit is a selection with no scores"})
+    if graph.level in ("node", "neuron") and scores[0] < 0:
+        monitor.note(
+            "`input` has a negative score, so the signed ranking leaves it out and CPR is that of "
+            "random."
+        )
     sizes = [evaluation.size_at(fraction) for fraction in FRACTIONS]
     rankings = {"absolute": scores.abs(), "signed": scores}
     details: dict[str, Any] = {"fractions": FRACTIONS, "sizes": sizes, "random": None}
@@ -73,7 +82,9 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
             "cmd": float(area((1 - random).abs())[:, 0].mean()),
         }
         details["random"] = _described(random.mean(1)) | areas
-        lines["A random ranking"] = f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}"
+        lines[f"Random rankings ({options.n_random_rankings})"] = (
+            f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}"
+        )
     found = {
         name: _smallest(
             evaluation, rankings[name], sizes[step - 1] if step else 0, sizes[step], target
@@ -84,7 +95,10 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
     best = min(found, key=lambda name: found[name][0])
     size, reached = found[best]
     lines[f"Smallest to reach {target:.0%}"] = (
-        f"{size:,} of {sizes[-1]:,} {evaluation.circuit.graph.noun}, by {best} score: {reached}"
+        f"{size:,} of {sizes[-1]:,} {graph.noun} by {best} score, chosen on these rows: "
+        f"{reached.value:.3f}"
     )
     smallest = {"target": target, "size": size, "ranking": best, "faithfulness": reached}
+    if size <= MEMBERS_LISTED:
+        smallest["components"] = graph.names(evaluation.top(rankings[best], [size])[0])
     return Finding({"cpr": cpr, "cmd": cmd, "curve": details, "smallest_faithful": smallest}, lines)

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -23,10 +24,13 @@ def _spread(values: list[float]) -> dict[str, float]:
 def stability(evaluation: Evaluation, options: Stability) -> Finding:
     circuit, runs = evaluation.circuit, options.n_stability_runs
     scores, rows = evaluation.rediscover(runs)
-    graph, scope = circuit.graph, circuit.pruning.scope
+    graph, selectable = circuit.graph, evaluation.selectable
     # What is always kept would count as agreement.
-    selectable = torch.stack(graph.kinds(scope)).any(0)
-    kept = [evaluation.same_size(run.abs()) & selectable for run in scores]
+    kept = [
+        attrs.evolve(circuit, values=run).select(circuit.pruning.target_sparsity).mask & selectable
+        for run in scores
+    ]
+    share = float(kept[0].sum() / selectable.sum())
     correlations = torch.stack([ranks(run.abs()) for run in scores]).corrcoef().nan_to_num()
     pairs = list(itertools.combinations(range(runs), 2))
     overlaps = [(int((kept[a] & kept[b]).sum()), int((kept[a] | kept[b]).sum())) for a, b in pairs]
@@ -39,11 +43,13 @@ def stability(evaluation: Evaluation, options: Stability) -> Finding:
         "spearman": spearman,
         "jaccard": jaccard,
         "dice": _spread([2 * both / (both + either) if either else 1 for both, either in overlaps]),
+        "jaccard_by_chance": share / (2 - share),
         "kept_in_every_run": always,
     }
     text = (
         f"Spearman {spearman['mean']:.3f} ± {spearman['deviation']:.3f}, Jaccard "
         f"{jaccard['mean']:.3f} "
-        f"± {jaccard['deviation']:.3f}; {always:,} {graph.noun} kept every time"
+        f"± {jaccard['deviation']:.3f} (chance {share / (2 - share):.3f}); {always:,} {graph.noun} "
+        "kept every time"
     )
     return Finding({"stability": values}, {f"Stability, {runs} runs on {rows:,} rows each": text})

@@ -5,6 +5,8 @@ import torch
 from circuitkit import Estimate, Evaluation, Finding
 from circuitkit_algos.options import Ablation
 
+NECESSITY_CONTROLS = 3
+
 
 def patching(evaluation: Evaluation, options: object) -> Finding:
     score = Estimate.of(evaluation.faithfulness(evaluation.mask[None])[0])
@@ -12,15 +14,26 @@ def patching(evaluation: Evaluation, options: object) -> Finding:
 
 
 def ablation(evaluation: Evaluation, options: Ablation) -> Finding:
-    """On the same scale as patching: 0 is the corrupted run, not the wholly ablated model."""
-    name = options.eval_intervention
-    score = Estimate.of(evaluation.faithfulness(evaluation.mask[None], name)[0])
-    return Finding({"ablation_score": score}, {f"Faithfulness, the rest at {name}": str(score)})
+    """On patching's scale, where 0 is the corrupted run. A model with no preference at all lies
+    between that and the clean run, so the empty circuit's score is given too."""
+    name, masks = options.eval_intervention, torch.stack([evaluation.mask, ~evaluation.selectable])
+    score, empty = map(Estimate.of, evaluation.faithfulness(masks, name))
+    line = f"{score}; with an empty circuit, {empty.value:z.3f}"
+    return Finding(
+        {"ablation_score": score, "ablation_empty": empty},
+        {f"Faithfulness, the rest at {name}": line},
+    )
 
 
 def necessity(evaluation: Evaluation, options: object) -> Finding:
-    """What was never up for selection stays: removing `input` would leave nothing, trivially."""
-    circuit = evaluation.circuit
-    selectable = torch.stack(circuit.graph.kinds(circuit.pruning.scope)).any(0) & evaluation.scored
-    left = Estimate.of(evaluation.faithfulness(~(evaluation.mask & selectable)[None])[0])
-    return Finding({"necessity_remaining": left}, {"Left without the circuit": str(left)})
+    """Removing enough of anything breaks a model, so random circuits are removed too."""
+    random = map(evaluation.same_size, evaluation.random_scores(NECESSITY_CONTROLS))
+    left = evaluation.faithfulness(
+        ~(torch.stack([evaluation.mask, *random]) & evaluation.selectable)
+    )
+    own, control = Estimate.of(left[0]), Estimate.of(left[1:].mean(0))
+    line = f"{own}; without a random one, {control.value:z.3f}"
+    return Finding(
+        {"necessity_remaining": own, "necessity_random": control},
+        {"Left without the circuit": line},
+    )

@@ -23,14 +23,24 @@ def _plot_data(circuit: Circuit, report: Report | None) -> dict[str, Any]:
         graph.per_node(circuit.values).tolist(),
         graph.per_node(circuit.mask.long()).tolist(),
         graph.source_of.bincount().tolist(),
+        # Neurons of opposite sign would cancel, and hide their node.
+        graph.per_node(circuit.values.abs() if circuit.level == "neuron" else circuit.values)
+        .abs()
+        .tolist(),
         strict=True,
     )
     unscored = (
         set(graph.source_of[list(circuit.unscored)].tolist()) if graph.level != "edge" else ()
     )
     nodes = [
-        {"name": name, "score": None if i in unscored else score, "kept": kept, "parts": parts}
-        for i, (name, score, kept, parts) in enumerate(columns)
+        {
+            "name": name,
+            "score": None if i in unscored else score,
+            "kept": kept,
+            "parts": parts,
+            "size": size,
+        }
+        for i, (name, score, kept, parts, size) in enumerate(columns)
     ]
     edges = None
     if graph.level == "edge":

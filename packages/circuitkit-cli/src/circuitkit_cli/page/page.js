@@ -7,8 +7,8 @@ const HEIGHT = Math.max(560, 34 * data.layers);
 
 const nodes = new Map(data.nodes.map((node) => [node.name, node]));
 const strength = (node) => Math.abs(node.score ?? 0);
-const ranked = [...data.nodes].sort((a, b) => strength(b) - strength(a));
-const heads = ranked.filter((node) => node.name.startsWith("A"));
+const ranked = [...data.nodes].sort((a, b) => b.size - a.size);
+const heads = ranked.filter((node) => node.name.startsWith("A")).sort((a, b) => strength(b) - strength(a));
 // `input` and the first MLP are often so large that they would wash out every head.
 const limit = strength(heads[0]) || strength(ranked[0]) || 1;
 const signed = (value) => (value > 0 ? "+" : "") + Number(value.toPrecision(3));
@@ -76,7 +76,7 @@ function drawGraph(size) {
     textfont: { size: 10, color: scores.map(inkOn) },
     marker: {
       size: data.heads > 16 && names.length > 150 ? 18 : 33, color: scores, colorscale: SCALE, cmin: -limit, cmax: limit,
-      opacity: names.map((name) => (nodes.get(name)?.kept === 0 ? 0.3 : 1)), line: { color: GREY, width: 1 },
+      symbol: names.map((name) => (nodes.get(name)?.kept === 0 ? "diamond" : "circle")), opacity: 1, line: { color: GREY, width: 1 },
     },
   };
   Plotly.react("graph", [...(edges ? edgeTraces(edges, places) : []), marks], {

@@ -112,7 +112,9 @@ class Discovery:
 def _read_options(document: Document, values: Mapping[str, Any], notes: list[str]) -> Any:
     name = values.get("algorithm")
     chosen = [a for a in registry().all(Algorithm) if name in (a.name, *a.aliases)]
-    options = document.read_options(Algorithm, chosen, DiscoverySection, values, "discovery", notes)
+    options = document.read_options(
+        Algorithm, chosen, DiscoverySection, values, ("discovery",), notes
+    )
     return options[0] if options else None
 
 
@@ -178,11 +180,19 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
         document.fault((), "this is a task file; give it as --task-yaml, or as discovery.task")
         document.finish()
     document.override(overrides or {})
+    request = read_request(document)
+    document.finish()
+    assert request
+    return request
+
+
+def read_request(document: Document) -> Discovery | None:
+    """The document as a discovery config, or None after recording why not."""
+    earlier_faults = len(document.faults)
     file = document.read(_File, document.values)
     values = document.values.get("discovery")
     if not isinstance(values, Mapping):
-        document.finish()
-    assert isinstance(values, Mapping)
+        return None
     settings = document.read_own(DiscoverySection, values, "discovery")
     notes: list[str] = []
     options = _read_options(document, values, notes)
@@ -194,7 +204,8 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
     output = document.values.get("output_path")
     if output is not None and Path(str(output)).suffix != ".pt":
         document.fault(("output_path",), f"must end in .pt, as in circuit.pt; got '{output}'")
-    document.finish()
+    if len(document.faults) > earlier_faults:
+        return None
     assert file and settings and task
     algorithm = registry().find(Algorithm, settings.algorithm)
     model = attrs.evolve(file.model, name=find_model(document, file.model.name, "model", "name"))
@@ -205,7 +216,7 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
         settings=attrs.evolve(
             settings,
             algorithm=algorithm.name,
-            task=str(task.file or task.name),
+            task=task.spec or task.name,
             chat_template_mode=mode,
         ),
         algorithm=algorithm,

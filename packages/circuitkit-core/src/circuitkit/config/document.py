@@ -166,6 +166,10 @@ def _unknown(key: str, section: type, known: Iterable[str]) -> str:
     return f"unknown key; {suggest(key, known)}"
 
 
+def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: _copied(v) if isinstance(v, Mapping) else v for k, v in values.items()}
+
+
 class Document:
     """A config file or dict that is being checked."""
 
@@ -173,11 +177,18 @@ class Document:
         self.lines: dict[KeyPath, int] = {}
         self.faults: list[str] = []
         self._overridden: set[KeyPath] = set()
+        self._typed_as: Mapping[KeyPath, KeyPath] = {}
         if isinstance(source, Mapping):
-            self.values, self.origin, self.folder = copy.deepcopy(dict(source)), noun, Path()
+            self.values, self.origin, self.folder = _copied(source), noun, Path()
         else:
             self.values, self.lines = read_yaml(Path(source))
             self.origin, self.folder = str(source), Path(source).parent
+
+    def translated(self, values: dict[str, Any], typed_as: Mapping[KeyPath, KeyPath]) -> "Document":
+        """The same settings in another layout. Its faults are this one's, under the keys typed."""
+        view = copy.copy(self)
+        view.values, view._typed_as = values, typed_as
+        return view
 
     def override(self, changes: Mapping[str, Any]) -> None:
         """Set dotted keys, as flags do."""
@@ -196,6 +207,7 @@ class Document:
         return resolve(Path() if path in self._overridden else self.folder, name)
 
     def fault(self, path: KeyPath, message: str) -> None:
+        path = self._typed_as.get(path, path)
         line = None if path in self._overridden else self.lines.get(path)
         place = ".".join(path) + (f" (line {line})" if line else "")
         self.faults.append(f"{place}: {message}" if place else message)
@@ -217,9 +229,18 @@ class Document:
             return None
 
     def read_own(self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
-        """Like `read`, for a section in which other keys are someone else's."""
-        own = attrs.fields_dict(cls)  # type: ignore[arg-type]
-        return self.read(cls, {key: value for key, value in values.items() if key in own}, *path)
+        """Like `read`, for a section in which other keys are someone else's.
+
+        A field of type `Path` is an input file.
+        """
+        own = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[arg-type, type-var]
+        given = {key: value for key, value in values.items() if key in own}
+        for key, value in given.items():
+            if value and Path in (own[key].type, *typing.get_args(own[key].type)):
+                given[key] = self.locate(str(value), *path, key).absolute()
+                if not given[key].is_file():
+                    self.fault((*path, key), f"there is no file at {given[key]}")
+        return self.read(cls, given, *path)
 
     def read_options(
         self,
@@ -227,7 +248,7 @@ class Document:
         chosen: Sequence[Provider],
         section: type,
         values: Mapping[str, Any],
-        name: str,
+        path: KeyPath,
         notes: list[str],
     ) -> list[Any]:
         """Each chosen plugin's options, from the keys of a section that are not its own."""
@@ -238,10 +259,12 @@ class Document:
         for key in (str(key) for key in values if key not in known):
             if key in others:
                 users = " or ".join(f"'{offer.name}'" for offer in chosen)
-                notes.append(f"{name}.{key} is ignored: it is not an option of {users}.")
+                notes.append(
+                    f"{'.'.join((*path, key))} is ignored: it is not an option of {users}."
+                )
             else:
-                self.fault((name, key), _unknown(key, section, known))
-        return [self.read_own(offer.options, values, name) for offer in chosen]
+                self.fault((*path, key), _unknown(key, section, known))
+        return [self.read_own(offer.options, values, *path) for offer in chosen]
 
     def _record(self, error: BaseException, path: KeyPath) -> None:
         if isinstance(error, cattrs.ClassValidationError):

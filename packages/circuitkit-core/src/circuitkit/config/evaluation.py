@@ -8,6 +8,7 @@ import attrs
 from circuitkit.config.discovery import find_task
 from circuitkit.config.document import Document, at_least, is_offered
 from circuitkit.data.task import Task
+from circuitkit.errors import InputError
 from circuitkit.hookspecs import Metric, Pillar
 from circuitkit.plugins import registry
 
@@ -44,7 +45,7 @@ def read_evaluation(document: Document, values: Mapping[str, Any]) -> Evaluation
     settings = document.read_own(EvaluateSection, values, "evaluate")
     names = settings.pillars if settings else None
     chosen = [
-        p for p in registry().all(Pillar) if names == ("all",) or (p.default and names is None)
+        p for p in registry().all(Pillar) if "all" in (names or ()) or (p.default and names is None)
     ]
     for name in () if chosen else dict.fromkeys(names or ()):
         with document.at("evaluate", "pillars"):
@@ -52,7 +53,7 @@ def read_evaluation(document: Document, values: Mapping[str, Any]) -> Evaluation
     if names == ():
         document.fault(("evaluate", "pillars"), "name at least one, or leave the key out")
     notes: list[str] = []
-    options = document.read_options(Pillar, chosen, EvaluateSection, values, "evaluate", notes)
+    options = document.read_options(Pillar, chosen, EvaluateSection, values, ("evaluate",), notes)
     task = find_task(document, values["task"], "evaluate", "task") if values.get("task") else None
     if settings is None:
         return None
@@ -68,3 +69,21 @@ def plan_evaluation(**values: Any) -> EvaluationPlan:
     document.finish()
     assert plan
     return plan
+
+
+def obstacle(pillar: Pillar, task: Task, imported: bool) -> str | None:
+    """Why a pillar cannot run."""
+    if pillar.needs_pairs and not (task.paired or task.corruption):
+        return f"The pillar '{pillar.name}' needs corrupted prompts, and '{task.name}' has none"
+    if pillar.rediscovers and imported:
+        return f"The pillar '{pillar.name}' repeats discovery, which an imported circuit cannot do"
+    return None
+
+
+def check_pillars(plan: EvaluationPlan, task: Task, imported: bool) -> None:
+    """A pillar that was asked for by name must be able to run."""
+    for pillar, _ in plan.pillars:
+        if pillar.name in (plan.settings.pillars or ()) and (
+            fault := obstacle(pillar, task, imported)
+        ):
+            raise InputError(f"{fault}; leave it out")

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
-from circuitkit.config.document import Document, is_offered
+from circuitkit.config.document import Document, is_offered, plain
 from circuitkit.data.task import ChatMode, Context, Request, Row, Strategy, Task
+from circuitkit.data.template import Template
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import Corruption, Metric, Source
 from circuitkit.plugins import registry
@@ -19,7 +20,7 @@ SCHEMA_ALIASES = {"corrupted": "corrupted_prompt", "corrupt_answer": "corrupted_
 
 @attrs.frozen(kw_only=True)
 class Schema:
-    """The column that holds each part of a row."""
+    """For each part of a row, its column or a template over columns."""
 
     unsupported: ClassVar = ("context", "choices")
 
@@ -73,13 +74,15 @@ class SourceRows:
         )
 
     def __call__(self, context: Context | None = None) -> Iterator[Row]:
-        mapped = {part: name for part, name in attrs.asdict(self.schema).items() if name}
+        mapped = {part: Template(text) for part, text in attrs.asdict(self.schema).items() if text}
         # Columns that are simply named after a part need no mapping.
-        unmapped = {part: part for part in SCHEMA_ALIASES.values() if part not in mapped}
-        request = Request(self.folder, tuple(mapped.values()), tuple(unmapped))
-        columns = mapped | unmapped
-        for record in self.source.load()(self.options, request):
-            cells: dict[str, Any] = {part: record.cells.get(name) for part, name in columns.items()}
+        unmapped = tuple(part for part in SCHEMA_ALIASES.values() if part not in mapped)
+        required = dict.fromkeys(name for template in mapped.values() for name in template.columns)
+        for record in self.source.load()(
+            self.options, Request(self.folder, tuple(required), unmapped)
+        ):
+            cells: dict[str, Any] = {part: record.cells.get(part) for part in unmapped}
+            cells |= {part: template.fill(record.cells) for part, template in mapped.items()}
             for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):
                 if isinstance(listed := cells[part], list) and all(
                     isinstance(x, str) for x in listed
@@ -153,5 +156,5 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
         prepend_bos=file.prepend_bos,
         reply_prefix=file.reply_prefix,
         unequal_lengths=file.unequal_lengths,
-        file=None if isinstance(path, Mapping) else Path(path).resolve(),
+        spec=plain(path) if isinstance(path, Mapping) else str(Path(path).resolve()),
     )

@@ -14,7 +14,7 @@ from circuitkit.data.likelihood import (
     foils_from_vocabulary,
     prefers_leading_space,
 )
-from circuitkit.data.sampling import Pool, row_key, text_fault
+from circuitkit.data.sampling import Pool, row_keys, text_fault
 from circuitkit.data.task import Context, Row, Task
 from circuitkit.engine.model import Model
 from circuitkit.errors import InputError
@@ -41,7 +41,7 @@ class Sample:
 
     @property
     def keys(self) -> list[str]:
-        return [row_key(row) for row in self.rows]
+        return [key for row in self.rows for key in row_keys(row)]
 
     def shown(self, count: int = 5) -> list[dict[str, Any]]:
         """The first rows as the model sees them: token by token, with the span that differs."""
@@ -206,7 +206,7 @@ def prepare(
     shuffle: bool = True,
     exclude: Collection[str] = (),
 ) -> Sample:
-    """Up to `count` usable rows, none of whose `row_key`s is in `exclude`."""
+    """Up to `count` usable rows, none of whose `row_keys` is in `exclude`."""
     needs_foil = registry().find(Metric, task.metric).reads == "contrast"
     rows = task.rows(Context(model.tokenizer, seed))
     pool = Pool.draw(rows, 2 * count + SPARE_ROWS, seed if shuffle else None, needs_foil, exclude)

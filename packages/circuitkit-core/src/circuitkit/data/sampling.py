@@ -13,9 +13,18 @@ from circuitkit.data.task import Row
 LINES_NAMED = 5
 
 
-def row_key(row: Row) -> str:
-    """Identifies a row by its prompt, so that it is known again in another file or order."""
-    return hashlib.blake2b(row.prompt.strip().encode(errors="replace"), digest_size=8).hexdigest()
+def _hash(*prompts: str | None) -> str:
+    text = "\0".join((prompt or "").strip() for prompt in prompts)
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def row_keys(row: Row) -> tuple[str, str]:
+    """By these a row is known again in another file: its prompt, and its pair turned round."""
+    return _hash(row.prompt), _hash(row.corrupted_prompt, row.prompt)
+
+
+def is_among(row: Row, keys: Collection[str]) -> bool:
+    return _hash(row.prompt) in keys or _hash(row.prompt, row.corrupted_prompt) in keys
 
 
 class LeftOut:
@@ -81,7 +90,7 @@ class Pool:
                 row = row if row.line else attrs.evolve(row, line=pool.total)
                 if fault := text_fault(row, needs_foil):
                     pool.left_out.add(row, fault)
-                elif exclude and row_key(row) in exclude:
+                elif exclude and is_among(row, exclude):
                     pool.seen += 1
                 else:
                     yield (0 if seed is None else draws.random()), pool.total, row

@@ -72,8 +72,8 @@ class Task:
     prepend_bos: bool = True
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
-    file: Path | None = None
-    """The task file that it was read from."""
+    spec: str | dict[str, Any] | None = None
+    """The path of its task file, or the dict that stood in for one."""
 
     @property
     def origin(self) -> str:

@@ -17,7 +17,7 @@ from circuitkit.engine.packing import Packing, Span, share_starts
 from circuitkit.engine.readout import Readout, Targets
 from circuitkit.engine.unit_masks import UnitMasking
 from circuitkit.engine.unit_scores import UnitGradients, per_component
-from circuitkit.engine.walk import Activations, Edit, Recording, Walk
+from circuitkit.engine.walk import Activations, Edit, Embedding, Recording, Walk
 
 if TYPE_CHECKING:
     from circuitkit.engine.experiment import Experiment
@@ -85,6 +85,16 @@ class Batch:
 
     def _run(self, walk: Walk, plan: AttentionPlan, copies: int = 1) -> Tensor:
         return self.model.run(walk, plan, copies, self.experiment.everywhere)
+
+    def walk(self, walk: Walk, copies: int = 1) -> Tensor:
+        """[copy, read, d_model] Run the clean prompts with a walk of the caller's own."""
+        return self._run(walk, self.plan, copies)
+
+    def embedded(self) -> Tensor:
+        """[1, token, d_model] The stream that enters the first block on the clean prompts."""
+        walk = Embedding()
+        self._run(walk, self.plan)
+        return walk.stream
 
     def _record(self, plan: AttentionPlan) -> Run:
         walk = Recording(self._neurons)

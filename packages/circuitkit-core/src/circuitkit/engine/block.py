@@ -32,7 +32,7 @@ class Block:
         self.w_down: Projection = self.mlp_out._module
         self.d_model, width = self.w_o.source.shape
         self.d_head = width // heads
-        self.kv_heads = (sum(len(part.source) for part in self._w_qkv) - width) // 2 // self.d_head
+        self.kv_heads = (sum(len(part.source) for part in self.w_qkv) - width) // 2 // self.d_head
         self.norm = self._formula(family.attention_norm)
         self.heads_post_norm = self._optional_formula(family.attention_post_norm)
         self.mlp_post_norm = self._optional_formula(family.mlp_post_norm)
@@ -44,15 +44,20 @@ class Block:
         return self._formula(path) if path else None
 
     @property
-    def _w_qkv(self) -> list[Projection]:
+    def w_qkv(self) -> list[Projection]:
         return [envoy._module for envoy in self.qkv]
+
+    @property
+    def w_up(self) -> list[Projection]:
+        """The projections into the MLP's hidden units."""
+        parts = self.mlp._module.modules()
+        return [part for part in parts if isinstance(part, Projection) and part is not self.w_down]
 
     @cached_property
     def positionwise(self) -> list[Projection]:
         """The projections whose output at one token matters to no other token of this block."""
-        queries = self._w_qkv[:1] if len(self.qkv) == 3 else []
-        in_mlp = [part for part in self.mlp._module.modules() if isinstance(part, Projection)]
-        return [*queries, self.w_o, *in_mlp]
+        queries = self.w_qkv[:1] if len(self.qkv) == 3 else []
+        return [*queries, self.w_o, *self.w_up, self.w_down]
 
     def expect_kv_heads(self, count: int) -> None:
         """Phi-3 slices its fused projection by this attribute; the others read the shapes."""
@@ -87,12 +92,12 @@ class Block:
 
     def destination_weights(self) -> tuple[Tensor, Tensor]:
         """float32 [destination, d_head, d_model] weights and [destination, d_head] biases."""
-        parts = self.split([part.source.T for part in self._w_qkv])
+        parts = self.split([part.source.T for part in self.w_qkv])
         weights = [part.permute(1, 2, 0) for part in parts]
         weights = [w.repeat_interleave(self.heads // len(w), 0) for w in weights]
         biases = [
             self.norm.gain.new_zeros(len(part.source)) if part.bias is None else part.bias
-            for part in self._w_qkv
+            for part in self.w_qkv
         ]
         return torch.cat(weights).float(), self.per_destination(biases)
 
@@ -100,7 +105,7 @@ class Block:
     def qkv_offset(self) -> Tensor:
         """[destination, d_head] What the norm's bias and the projections' own contribute."""
         bias = self.norm.bias[None]
-        outputs = [product(bias, part.source.float(), part.bias) for part in self._w_qkv]
+        outputs = [product(bias, part.source.float(), part.bias) for part in self.w_qkv]
         return self.per_destination(outputs)[0]
 
     def head_weights(self) -> Tensor:

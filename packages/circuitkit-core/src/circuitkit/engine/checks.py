@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from circuitkit.data.example import Example, Target
-from circuitkit.engine.attention import IMPLEMENTATION
 from circuitkit.engine.batch import Batch
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
 from circuitkit.engine.products import dtype_name
 from circuitkit.engine.readout import Readout
-from circuitkit.engine.walk import Walk
 from circuitkit.errors import InputError
 
 PRECISION_ROWS = 8
@@ -32,13 +30,9 @@ def check_family(model: Model) -> None:
         run = Experiment(model, [example], Readout.right).batch([0]).clean
         streams = model.streams(run.activations, neurons=False)
         summed = model.final_norm(streams[-1][-1])
-        model.prepare(Walk(), needed=None)
-        model.twin.config._attn_implementation = "eager"
-        try:
+        with model.unpacked() as twin:
             inputs = torch.tensor([tokens], device=model.device)
-            stock = model.twin(input_ids=inputs, use_cache=False, logits_to_keep=1).logits
-        finally:
-            model.twin.config._attn_implementation = IMPLEMENTATION
+            stock = twin(input_ids=inputs, use_cache=False, logits_to_keep=1).logits
     block = model.blocks[0]
     faults = {
         "its logits on packed tokens differ from its own": (model.unembedding(run.hidden), stock),

@@ -57,7 +57,7 @@ class Model:
         self._projections = [
             module for module in self._body._module.modules() if isinstance(module, Projection)
         ]
-        self.precision = torch.float32
+        self.precision = self.asked_precision = torch.float32
 
     @cached_property
     def context(self) -> int:
@@ -88,6 +88,11 @@ class Model:
         for projection in self._projections:
             projection.cast = Weight(projection.source.to(precision), pack)
 
+    def reset_precision(self) -> None:
+        """Undo a move to float32 that one set of rows needed."""
+        if self.precision != self.asked_precision:
+            self.set_precision(self.asked_precision)
+
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
         """Run in float32 for a moment, without holding a float32 copy of the weights."""
@@ -99,6 +104,16 @@ class Model:
         finally:
             for projection, cast in zip(self._projections, casts, strict=True):
                 projection.cast = cast
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[Any]:
+        """The twin as an ordinary transformers model, with its own eager attention."""
+        self.prepare(Walk(), needed=None)
+        self.twin.config._attn_implementation = "eager"
+        try:
+            yield self.twin
+        finally:
+            self.twin.config._attn_implementation = IMPLEMENTATION
 
     def prepare(self, walk: Walk, needed: Tensor | None) -> None:
         """Set up for a pass whose last layer computes only the `needed` tokens, or all."""

@@ -45,6 +45,16 @@ class Walk:
     def leave(self, final_norm: Any) -> None: ...
 
 
+class Embedding(Walk):
+    """Keeps the stream that enters the first block, and runs no block."""
+
+    def enter(self, first: Block) -> None:
+        self.stream: Tensor = first.whole.input
+
+    def block(self, block: Block) -> None:
+        block.whole.skip(self.stream)
+
+
 class SiteWalk(Walk):
     """Hands every site's value to `visit`, and goes on with what it returns."""
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuit import Circuit, Provenance
+from circuitkit.config.discovery import PruningConfig
 from circuitkit.errors import InputError
 from circuitkit.files import write_files
 from circuitkit.formats.imported import bounded_graph, imported
@@ -63,14 +64,20 @@ def read(stored: dict[str, Any], path: Path) -> Circuit:
     if kind == "edges" and values.ndim == 2:
         values, kept = values.T[graph.wiring], kept.T[graph.wiring]
     values, notes = values.flatten().float(), []
-    if graph.per_node(values.nan_to_num())[0] < 0:
+    if kind == "edges" and graph.per_node(values.nan_to_num())[0] < 0:
         notes.append(
-            "The scores leaving `input` sum to less than zero, so this file's signs are probably "
+            "The scores leaving `input` sum to less than zero, so this file's signs may be "
             "reversed. CPR takes them as they are, as MIB does; `circuitkit convert --negate` "
             "flips them."
         )
     provenance = Provenance(model="", task="", algorithm="imported", notes=notes)
-    return imported(graph, values, kept.flatten(), provenance, path)
+    circuit = imported(graph, values, kept.flatten(), provenance, path)
+    if scored and not kept.any():
+        notes.append(
+            "The file selects nothing, so the default sparsity is applied; --sparsity sets another."
+        )
+        return circuit.select(PruningConfig().target_sparsity)
+    return circuit
 
 
 def _tensors(circuit: Circuit) -> dict[str, Any]:

@@ -1,0 +1,49 @@
+"""The checkpoint's model card."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from circuitkit import Job, Outcome
+
+NAMES_LISTED = 400
+
+
+def _text(value: str) -> str:
+    """Users' words stay words in Markdown."""
+    return re.sub(r"[\\`*\[\]<>|&]", lambda match: f"\\{match[0]}", " ".join(value.split()))
+
+
+def model_card(job: Job, outcomes: Sequence[Outcome]) -> str:
+    circuit = job.circuit
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["circuitkit"],
+    }
+    if not Path(job.original.name).is_dir():
+        metadata["base_model"] = job.model_name
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {_text(job.model_name)}, adapted to {_text(job.task.name)}",
+        f"Made by CircuitKit from {_text(circuit.algorithm)} scores at {circuit.level} level. It "
+        "loads with "
+        "`AutoModelForCausalLM.from_pretrained` and needs no other code. The base model's licence "
+        "applies. Only what is below was measured; other abilities may have suffered more.",
+    ]
+    for outcome in outcomes:
+        parts.append(f"## {_text(outcome.values.get('application', 'checkpoint')).capitalize()}")
+        parts.append(
+            "\n".join(
+                f"- **{_text(label)}:** {_text(text)}" for label, text in outcome.lines.items()
+            )
+        )
+        if outcome.effects:
+            rows = [("Measure", "Before", "After"), ("---", "---:", "---:"), *outcome.table()]
+            parts.append("\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows))
+        if removed := outcome.values.get("removed"):
+            listed = ", ".join(removed) if len(removed) <= NAMES_LISTED else "see `circuitkit.json`"
+            parts.append(f"Removed, as numbered in the base model: {listed}.")
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,1 @@
+"""Remove components from a model's weights, and repair what remains."""

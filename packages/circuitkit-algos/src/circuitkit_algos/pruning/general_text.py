@@ -1,0 +1,96 @@
+"""Text that has nothing to do with the task: the model's own, or the user's."""
+
+import inspect
+from pathlib import Path
+
+import torch
+import transformers
+
+from circuitkit import Example, Experiment, InputError, Job, Model, Readout, Target
+
+PASSAGE_TOKENS = 128
+HELD_OUT_PASSAGES = 16
+SAMPLED_TOGETHER = 80
+
+Passage = tuple[int, ...]
+
+
+def _start(model: Model) -> Passage:
+    bos = model.tokenizer.bos_token_id
+    return () if bos is None else (bos,)
+
+
+@torch.no_grad()
+def _sampled(job: Job, count: int, length: int) -> list[Passage]:
+    model, words = job.original, job.original.tokenizer
+    draws = torch.Generator().manual_seed(job.seed)
+    # After a lone BOS, a chat model writes only turns of dialogue.
+    start = (*_start(model), *words.encode("\n", add_special_tokens=False)[-1:])
+    special = [token for token in words.all_special_ids if token < model.unembedding.vocabulary]
+    passages: list[Passage] = []
+    renamed = "cache" in inspect.signature(type(model.stock).forward).parameters
+    cache_key = "cache" if renamed else "past_key_values"  # within transformers 5
+    with model.unpacked() as twin:
+        while len(passages) < count:
+            rows = min(SAMPLED_TOGETHER, count - len(passages))
+            tokens = torch.tensor([start] * rows, device=model.device)
+            # A cache that grows would be copied whole for every token.
+            step, cache = tokens, {cache_key: transformers.StaticCache(twin.config, length)}
+            while tokens.shape[1] < length:
+                logits = twin(input_ids=step, use_cache=True, logits_to_keep=1, **cache).logits[
+                    :, -1
+                ]
+                logits[:, special] = -torch.inf
+                # Inverting the cumulative sum is several times faster than torch.multinomial.
+                totals = logits.softmax(-1).cumsum_(-1)
+                chance = torch.rand(rows, 1, generator=draws).to(model.device) * totals[:, -1:]
+                step = torch.searchsorted(totals, chance)
+                tokens = torch.cat([tokens, step], 1)
+                job.monitor.progress(
+                    "Sampling text", (len(passages) + rows * tokens.shape[1] / length) / count
+                )
+            passages += map(tuple, tokens.tolist())
+    return passages
+
+
+def passages_from(path: Path, model: Model, count: int, length: int) -> list[Passage]:
+    start = _start(model)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(16 * count * length)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    tokens = model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    size = length - len(start)
+    if len(tokens) < 4 * size:
+        raise InputError(
+            f"{path} has {len(tokens)} tokens, and needs {4 * size} or more; give more text, or "
+            "none"
+        )
+    return [(*start, *tokens[i : i + size]) for i in range(0, len(tokens) - size + 1, size)][:count]
+
+
+def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage], list[Passage]]:
+    """About `tokens` tokens to fit on, and further passages to measure on."""
+    length = min(PASSAGE_TOKENS, job.model.context)
+    count = tokens // length + HELD_OUT_PASSAGES
+    passages = (
+        passages_from(path, job.model, count, length) if path else _sampled(job, count, length)
+    )
+    held_out = min(HELD_OUT_PASSAGES, len(passages) // 4) if path else HELD_OUT_PASSAGES
+    return passages[:-held_out], passages[-held_out:]
+
+
+def _log_probability(readout: Readout) -> torch.Tensor:
+    return readout.right() - readout.logits().logsumexp(-1)
+
+
+@torch.no_grad()
+def loss(model: Model, passages: list[Passage]) -> float:
+    """Mean cross-entropy in nats for each token after a passage's second."""
+    examples = [
+        Example(p[:-1], None, tuple(Target((token,), ()) for token in p[2:])) for p in passages
+    ]
+    experiment = Experiment(model, examples, _log_probability)
+    total = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden)).sum()
+    return -float(total) / sum(len(example.targets) for example in examples)

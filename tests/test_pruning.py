@@ -1,0 +1,181 @@
+"""Selection, repair and export, on tiny models of every family."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+import transformers
+
+import tiny
+from circuitkit import InputError, Pipeline
+from circuitkit_algos.pruning import repair
+from helpers import MANY_ROWS, assert_close, cli, write_task
+from naive import Naive
+
+every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
+TOKENS = torch.tensor([tiny.examples()[1].clean])
+QUICK = {"text_tokens": 256}
+
+
+@pytest.fixture(autouse=True)
+def short_passages(monkeypatch):
+    monkeypatch.setattr("circuitkit_algos.pruning.general_text.PASSAGE_TOKENS", 16)
+
+
+def discovered(stock, level="node", weak=None):
+    """`weak(name)` marks the components that should rank lowest."""
+    task = write_task(Path("task"), MANY_ROWS)
+    pipeline = Pipeline(stock, task, tokenizer=tiny.tokenizer(), precision="float32")
+    circuit = pipeline.discover("eap", level=level, n_examples=24).circuit
+    if weak:
+        values = torch.tensor([0.0 if weak(name) else 1.0 for name in circuit.graph.names()])
+        circuit = attrs.evolve(circuit, values=values)
+    return Pipeline.from_artifact(circuit, stock, task, tokenizer=tiny.tokenizer())
+
+
+def exported(pipeline):
+    pipeline.export("out")
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained("out", attn_implementation="eager")
+    assert_close(reloaded(TOKENS).logits, pipeline.pruned_model(TOKENS).logits)
+    return reloaded
+
+
+def removed(pipeline):
+    return pipeline.outcomes[0].values["removed"]
+
+
+@every_family
+@pytest.mark.parametrize("level", ["node", "neuron"])
+def test_without_repair_the_checkpoint_is_the_model_under_zero_ablation(family, level):
+    stock = tiny.stock(family)
+    before = copy.deepcopy(stock.state_dict())
+    pipeline = discovered(stock, level).prune(0.4, "both", repair="none", even_neurons=False)
+    circuit, example = pipeline.circuit.select(0.4), tiny.examples()[1]
+    assert sorted(removed(pipeline)) == sorted(circuit.pruned)
+    naive = Naive(tiny.wrap(stock))
+    zeros = naive.ablated([example], example, "zero", level == "neuron")
+    assert_close(
+        exported(pipeline)(TOKENS).logits[0, -1],
+        naive.logits(circuit.graph, example, zeros, circuit.mask),
+    )
+    assert all(torch.equal(before[key], weight) for key, weight in stock.state_dict().items())
+
+
+@every_family
+def test_repair_comes_closer_than_zeroing_and_the_width_shrinks(family):
+    stock = tiny.stock(family)
+    zeroed, repaired = (
+        discovered(stock, "neuron").prune(0.5, "mlp", repair=method, text_tokens=2048)
+        for method in ("none", "least-squares")
+    )
+    reloaded = exported(repaired)
+    assert tiny.wrap(reloaded).shape.d_mlp == 20
+    assert reloaded.num_parameters() < stock.num_parameters()
+    prompts = torch.randint(1, 400, (32, 12), generator=torch.Generator().manual_seed(0))
+    near, far = (
+        (m(prompts).logits - stock(prompts).logits).norm() for m in (reloaded, zeroed.pruned_model)
+    )
+    assert near < far
+
+
+def test_repair_recovers_a_head_that_another_duplicates(monkeypatch):
+    monkeypatch.setattr(repair, "RIDGE", 0)
+    stock = tiny.stock("llama")
+    queries = stock.model.layers[1].self_attn.q_proj
+    queries.weight.data[:6], queries.bias.data[:6] = (
+        queries.weight.data[6:12],
+        queries.bias.data[6:12],
+    )
+    pipeline = discovered(stock, weak=lambda name: name == "A1.0").prune(0.1, "heads", **QUICK)
+    assert removed(pipeline) == ["A1.0"]
+    assert not pipeline.pruned_model.model.layers[1].self_attn.o_proj.weight[:, :6].any()
+    assert_close(pipeline.pruned_model(TOKENS).logits, stock(TOKENS).logits, 5e-3)
+
+
+@every_family
+def test_whole_groups_of_heads_go_where_the_config_can_say_so(family):
+    pipeline = discovered(tiny.stock(family)).prune(0.5, "heads", even_heads=True, **QUICK)
+    fixed = family.startswith("gpt")
+    assert exported(pipeline).config.num_attention_heads == (4 if fixed else 2)
+    assert ("**Only zeroed:** 6 heads" in Path("out/README.md").read_text()) == fixed
+
+
+@every_family
+@pytest.mark.parametrize("method", ["none", "least-squares"])
+def test_a_block_left_empty_is_dropped(family, method):
+    stock = tiny.stock(
+        family, **{"scale_attn_by_inverse_layer_idx": False} if family == "gpt2" else {}
+    )
+    pipeline = discovered(stock, weak=lambda name: name.startswith(("A1.", "MLP 1")))
+    # Without repair an attention bias stays, and so must its block.
+    biased = method == "none" and family.startswith(("gpt", "llama"))
+    assert (
+        exported(pipeline.prune(0.34, "both", repair=method, **QUICK)).config.num_hidden_layers
+        == 2 + biased
+    )
+
+
+@pytest.mark.parametrize(
+    "weak, sparsity",
+    [
+        (lambda name: name.startswith("A0."), 0.34),
+        (lambda name: name in ("A0.1", "A1.5", "A2.15"), 1 / 16),
+        (None, 1.0),
+    ],
+)
+def test_uneven_heads_under_grouped_queries_reload(weak, sparsity):
+    stock = tiny.stock("mistral", num_attention_heads=16, num_key_value_heads=4)
+    pipeline = discovered(stock, weak=weak).prune(sparsity, "heads", **QUICK)
+    assert len(removed(pipeline)) == int(sparsity * 48)
+    exported(pipeline)
+
+
+def test_protected_layers_are_not_touched_and_the_step_gets_what_it_asked():
+    stock = tiny.stock("llama")
+    pipeline = discovered(stock).prune(0.25, "heads", protect_layers=[0, -1], **QUICK)
+    assert len(removed(pipeline)) == 3 and all(name.startswith("A1.") for name in removed(pipeline))
+    changed = {
+        key
+        for key, weight in pipeline.pruned_model.state_dict().items()
+        if not torch.equal(weight, stock.state_dict()[key])
+    }
+    assert changed and all(".layers.1." in key for key in changed)
+    with pytest.raises(InputError, match="layers are 0 to 2"):
+        pipeline.prune(protect_layers=[3])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_sources_dtype_is_written(dtype):
+    discovered(tiny.stock("qwen3").to(dtype), "neuron").prune(**QUICK).export("out")
+    assert transformers.AutoModelForCausalLM.from_pretrained("out").dtype == dtype
+    assert transformers.AutoTokenizer.from_pretrained("out").bos_token == "<s>"
+
+
+def test_an_export_replaces_only_its_own_folder(able, able_folder, monkeypatch):
+    Path("prose.txt").write_text("\ufeff" + tiny.CORPUS * 3, encoding="utf-8")
+    command = ["prune", "--artifact", able().artifact_path, "--text", "prose.txt", "-o"]
+    assert "prose.txt" in cli(*command, "out").stdout
+    cli(*command, "out", "--sparsity", 0.5, "--scope", "heads")
+    assert len(json.loads(Path("out/circuitkit.json").read_text())[0]["values"]["removed"]) == 6
+    shutil.copytree(able_folder, "theirs")
+    for target, message in [
+        (able_folder, "would replace"),
+        (".", "would replace"),
+        ("results", "would replace"),
+        ("theirs", "did not write"),
+        ("prose.txt", "is a file"),
+    ]:
+        assert message in cli(*command, target, status=2).stderr
+
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="does not reload"):
+        patch.setattr("circuitkit_algos.export.checkpoint.TOLERANCE", -1)
+        cli(*command, "out")
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+    assert not list(Path().glob(".out*"))
+    Path("out/README.md").write_text("my own words")
+    assert "README.md in it was added or changed" in cli(*command, "out", status=2).stderr
