@@ -22,7 +22,7 @@ def main() -> None:
         for (name, level), settings in CASES.items():
             quiet = Monitor(quiet=True)
             found = Pipeline(name, TASK, output_dir=folder, monitor=quiet).discover(level=level)
-            passages = passages_from(prose, found.engine, 32, 128)
+            passages = passages_from(prose, found.engine, 32)
             print(f"{name}: loss on prose {loss(found.engine, passages):.3f}")
             for sparsity, scope in settings:
                 for repair in ("none", "least-squares"):

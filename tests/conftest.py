@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import settings
 
-import tiny
 from circuitkit import discover_circuit
+
+import tiny
 from helpers import MANY_ROWS, write_task
 
 settings.register_profile(

@@ -8,6 +8,7 @@ import torch
 
 from circuitkit import InputError, load_circuit
 from circuitkit.graph import Graph, Shape, share
+
 from helpers import ROOT, write_task
 
 GPT2 = Shape(12, 12, 768, 64, 3072, False)

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-import tiny
 from circuitkit import load_circuit
-from helpers import cli, write_task
+
+import tiny
+from helpers import MANY_ROWS, cli, write_task
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["discover", "--help"], ["plugins"]])
@@ -80,3 +81,21 @@ def test_an_unwritable_output_is_refused_before_the_model_loads():
     Path("file").touch()
     result = cli("discover", "-m", "./gone", "-t", "ioi", "-o", "file/c.pt", status=2)
     assert "Cannot write" in result.stderr
+
+
+def test_data_check_shows_tokens_left_out_rows_and_a_verdict(able_folder, tiny_folder, tmp_path):
+    task = write_task(tmp_path, [*MANY_ROWS, ["It is", "", "Tom is", " Rome"]])
+    shown = cli("data", "check", task, "-m", able_folder).stdout
+    for text in (
+        "| of|« France»| is^",
+        "| of|« Italy»| is^",
+        "' Paris'",
+        "' Rome'",
+        "an empty cell (line 50)",
+        "can do this",
+    ):
+        assert text in shown
+    assert (
+        "cannot do this"
+        in cli("data", "check", "arithmetic_addition", "-m", tiny_folder, "-n", 4).stdout
+    )

@@ -4,6 +4,7 @@ import pytest
 
 from circuitkit import InputError, get_task, list_tasks, register_task, tasks
 from circuitkit.config.discovery import read_discovery
+
 from helpers import IOI_TASK, write_task
 
 BASE = "model: {name: no/such-model}\ndiscovery:\n  algorithm: eap-ig\n  task: ioi\n"

@@ -6,13 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from circuitkit import Experiment, InputError, Monitor, Row, Task, get_task
 from circuitkit.data.encoding import Encoder, Unusable
 from circuitkit.data.example import align, common_length
 from circuitkit.data.preparing import prepare
 from circuitkit.hookspecs import Metric
 from circuitkit.plugins import registry
+
+import tiny
 from helpers import COLUMNS, ROWS, assert_close, write_task
 
 WORDS = tiny.tokenizer()

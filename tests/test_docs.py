@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-import tiny
 from circuitkit import tasks
+
+import tiny
 from helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,6 @@ import attrs
 import pytest
 import torch
 
-import tiny
 from circuitkit import Experiment, InputError, Point, discover_circuit
 from circuitkit.engine import edge_scores
 from circuitkit.engine.checks import check_family
@@ -15,6 +14,8 @@ from circuitkit.engine.model import Model
 from circuitkit_algos.eap import eap, eap_ig
 from circuitkit_algos.options import Integration
 from circuitkit_tasks import metrics
+
+import tiny
 from helpers import assert_close
 from naive import Naive
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 import transformers
 
-import tiny
 from circuitkit import InputError, Monitor, evaluate_circuit, get_task
 from circuitkit.data.preparing import prepare
 from circuitkit_algos.pillars.curve import area
 from circuitkit_algos.pillars.stability import ranks
+
+import tiny
 from helpers import COLUMNS, MANY_ROWS, assert_close, cli, write_task
 from naive import Naive
 
@@ -192,3 +193,28 @@ def test_a_trace_runs_the_circuit_and_takes_edits(able, able_folder, level):
         tracer.model.model.layers[1].output[:, -1, 0] += 5
         steered = tracer.model.output.logits.save()
     assert torch.equal(steered[0, :-1], logits[0, :-1]) and not torch.allclose(steered, logits)
+
+
+def test_robustness_and_generalization_judge_the_same_circuit_elsewhere(able, tmp_path):
+    circuit = able()
+    unseen = [row for line, row in enumerate(MANY_ROWS, 2) if line not in circuit.provenance.lines]
+    by_hand = write_task(
+        tmp_path / "other",
+        [["Tom met Ben. " + a, b, "Tom met Ben. " + c, d] for a, b, c, d in unseen],
+    )
+    report = evaluate_circuit(
+        circuit,
+        pillars="robustness,generalization",
+        variants="distractor,role_swap",
+        variant_config={"distractor": {"corpus": ["Tom met Ben."], "position": "before"}},
+        target_task=by_hand,
+    )
+    expected = evaluate_circuit(circuit, task=by_hand, pillars="patching").patching_score
+    for found in (report.robustness["distractor"], report.generalization):
+        assert (
+            found["faithfulness"]["value"] == pytest.approx(expected, abs=1e-4)
+            and found["rows"] == 24
+        )
+    assert report.robustness["role_swap"] is None
+    with pytest.raises(InputError, match="Unknown corruption strategy"):
+        evaluate_circuit(circuit, pillars="robustness", variants="typo")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from circuitkit import InputError, evaluate_circuit, load_circuit
+
 from helpers import ROOT, cli
 
 SAMPLE = ROOT.parent / "shared/public/mib-ioi-eap-ig.json.gz"

@@ -1,14 +1,20 @@
 """Real models, against scores computed by other software and against float32."""
 
+import csv
+
 import pytest
 import torch
 import transformers
 
-from circuitkit import Circuit, Context, discover_circuit, evaluate_circuit, get_task
+from circuitkit import Circuit, Context, Row, Task, discover_circuit, evaluate_circuit, get_task
 from circuitkit.circuit import Provenance
 from circuitkit.config.discovery import PruningConfig
 from circuitkit.graph import Graph, Shape
-from helpers import IOI_TASK, assert_close, reference
+from circuitkit_tasks.generated.numbers import year_span
+
+from helpers import IOI_TASK, ROOT, assert_close, reference
+
+YEARS = ROOT.parent / "shared/public/greater_than_data.csv"
 
 
 def discover(model, precision="bfloat16", **settings):
@@ -94,3 +100,38 @@ def test_curves_match_the_reference(level, column, curve, cpr, cmd):
     assert report.curve["signed"]["faithfulness"] == pytest.approx(curve, abs=0.005)
     assert (report.cpr, report.cmd) == pytest.approx((cpr, cmd), abs=0.005)
     assert report.curve["random"]["cpr"] == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.skipif(not YEARS.exists(), reason="Hanna's data is not part of this project")
+def test_greater_than_on_hannas_data_is_near_the_published_figure():
+    with YEARS.open() as file:
+        lines = list(csv.DictReader(file))
+
+    def rows(context):
+        return [
+            year_span(context.tokenizer, r["clean"], r["corrupted"], int(r["label"])) for r in lines
+        ]
+
+    task = Task(name="years", rows=rows, metric="prob_diff")
+    assert discover("gpt2", algorithm="eap", task=task).provenance.performance[
+        "clean"
+    ] == pytest.approx(0.8, abs=0.05)
+
+
+def test_answers_with_no_leading_space_come_out_right_either_way():
+    for cells, answer in [
+        (("The capital of Italy is", "Rome", "The capital of France is", "Paris"), " Rome"),
+        (
+            (
+                "It ran from the year 1342 to the year 13",
+                "52",
+                "It ran from the year 1301 to the year 13",
+                "12",
+            ),
+            "52",
+        ),
+    ]:
+        task = Task(name="t", rows=lambda _, cells=cells: [Row(*cells)])
+        assert discover("gpt2", algorithm="eap", task=task).provenance.examples[0]["answer"] == [
+            answer
+        ]

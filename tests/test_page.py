@@ -9,6 +9,7 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 from circuitkit import evaluate_circuit
+
 from helpers import MANY_ROWS, cli, write_task
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from circuitkit import Pipeline, load_circuit, loading
+
 from helpers import CAPITALS, MANY_ROWS, cli, write_task
 
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 import transformers
 
-import tiny
 from circuitkit import InputError, Pipeline
 from circuitkit_algos.pruning import repair
+
+import tiny
 from helpers import MANY_ROWS, assert_close, cli, write_task
 from naive import Naive
 
@@ -101,7 +102,7 @@ def test_whole_groups_of_heads_go_where_the_config_can_say_so(family):
     pipeline = discovered(tiny.stock(family)).prune(0.5, "heads", even_heads=True, **QUICK)
     fixed = family.startswith("gpt")
     assert exported(pipeline).config.num_attention_heads == (4 if fixed else 2)
-    assert ("**Only zeroed:** 6 heads" in Path("out/README.md").read_text()) == fixed
+    assert ("**Only zeroed:** 6 of its heads" in Path("out/README.md").read_text()) == fixed
 
 
 @every_family
@@ -179,3 +180,20 @@ def test_an_export_replaces_only_its_own_folder(able, able_folder, monkeypatch):
     assert not list(Path().glob(".out*"))
     Path("out/README.md").write_text("my own words")
     assert "README.md in it was added or changed" in cli(*command, "out", status=2).stderr
+
+
+def test_a_second_pruning_adds_to_the_first():
+    stock = tiny.stock("llama")
+    stock.generation_config.temperature = 0.6
+    pipeline = discovered(stock, "neuron").prune(0.5, "mlp", **QUICK).prune(0.2, "heads", **QUICK)
+    assert exported(pipeline).config.intermediate_size == 20
+    assert exported(pipeline.prune(0.25, "mlp", **QUICK)).config.intermediate_size == 10
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
+
+
+def test_discovery_sees_weights_edited_between_stages():
+    stock = tiny.stock("llama")
+    pipeline = Pipeline(stock, write_task(Path("task")), tokenizer=tiny.tokenizer())
+    assert pipeline.discover("eap").circuit.scores["MLP 1"]
+    stock.model.layers[1].mlp.down_proj.weight.data.zero_()
+    assert pipeline.discover("eap").circuit.scores["MLP 1"] == 0

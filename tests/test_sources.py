@@ -6,6 +6,7 @@ import datasets
 import pytest
 
 from circuitkit import InputError, get_task
+
 from helpers import COLUMNS, write_task
 
 ROWS = [["It is, he said,", "None", "Tom is", "07"], ["é is", " NA", 'A "b" is', "1.50"]]
@@ -94,3 +95,58 @@ def test_hf_reads_a_local_folder_as_text(tmp_path, layout):
     assert read(tmp_path, kind="hf", dataset_id="set") == ROWS
     with pytest.raises(InputError, match=r"no split 'train'.*test"):
         read(tmp_path, kind="hf", path_or_id="set", split="train")
+
+
+def posed(folder, record, schema, **keys):
+    (folder / "data").write_text(
+        "\n".join(map(json.dumps, record if isinstance(record, list) else [record]))
+    )
+    task = write_task(folder, source={"type": "jsonl", "path": "data"}, schema=schema, **keys)
+    return next(iter(get_task(task).rows(None)))
+
+
+def test_context_and_prompt_template_apply_to_both_prompts(tmp_path):
+    record = {"q": "Who?", "a": "Tom", "c": "Why?", "text": "Tom ran.", "topic": "sport"}
+    schema = {"prompt": "q", "answer": "a", "corrupted": "c", "context": "text"}
+    assert posed(tmp_path, record, schema).corrupted_prompt == "Tom ran.\nWhy?"
+    row = posed(tmp_path, record, schema, prompt_template="{{{topic}}} {context} Q: {prompt} A:")
+    assert (row.prompt, row.corrupted_prompt) == (
+        "{sport} Tom ran. Q: Who? A:",
+        "{sport} Tom ran. Q: Why? A:",
+    )
+    assert (
+        posed(tmp_path, record, {"answer": "a"}, prompt_template="{text} {q}").prompt
+        == "Tom ran. Who?"
+    )
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ["red", "blue"],
+        '["red", "blue"]',
+        "['red', 'blue']",
+        "red|blue",
+        {"text": ["red", "blue"], "label": ["A", "B"]},
+    ],
+)
+@pytest.mark.parametrize("answer", ["B", "blue", 2])
+def test_choices_in_any_form_are_lettered(tmp_path, choices, answer):
+    row = posed(
+        tmp_path,
+        {"q": "Sky?", "a": answer, "o": choices},
+        {"prompt": "q", "answer": "a", "choices": "o"},
+    )
+    assert (row.prompt, row.answer) == ("Sky?\nA. red\nB. blue\nAnswer:", " B")
+    assert (row.corrupted_prompt, row.corrupted_answer) == ("Sky?\nA. blue\nB. red\nAnswer:", " A")
+
+
+def test_an_answer_that_could_be_an_index_or_a_number_is_not_guessed(tmp_path):
+    record, schema = (
+        {"q": "Sky?", "a": 1, "x": "red", "y": "blue"},
+        {"prompt": "q", "answer": "a", "choices": ["x", "y"]},
+    )
+    with pytest.raises(InputError, match=r"index or number.*answer_format"):
+        posed(tmp_path, record, schema)
+    assert posed(tmp_path, record, schema, answer_format="index").answer == " B"
+    assert posed(tmp_path, [record, record | {"a": 0}], schema).answer == " B"

@@ -67,7 +67,10 @@ def circuitkit_corruptions() -> list[Corruption]:
 
 @hookimpl
 def circuitkit_tasks() -> list[NamedTask]:
-    return [NamedTask("example_task", "circuitkit_example.text:NEXT_DAY")]
+    return [
+        NamedTask("example_task", "circuitkit_example.text:NEXT_DAY"),
+        NamedTask("example_file_task", "circuitkit_example.text:OPPOSITES"),
+    ]
 
 
 @hookimpl

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
 import attrs
 
@@ -50,3 +51,4 @@ def _next_days(context: Context) -> Iterator[Row]:
 
 
 NEXT_DAY = Task(name="example_task", rows=_next_days, chat_template_mode="off")
+OPPOSITES = Path(__file__).with_name("opposites.yaml")

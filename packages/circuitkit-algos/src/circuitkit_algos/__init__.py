@@ -79,6 +79,20 @@ def circuitkit_pillars() -> list[Pillar]:
             needs_signal=False,
             rediscovers=True,
         ),
+        Pillar(
+            "robustness",
+            f"{home}.elsewhere:robustness",
+            summary="The circuit on prompts that the strategies have varied",
+            options=options.Robustness,
+            keys=("robustness",),
+        ),
+        Pillar(
+            "generalization",
+            f"{home}.elsewhere:generalization",
+            summary="The circuit on another task",
+            options=options.Generalization,
+            keys=("generalization",),
+        ),
     ]
 
 
@@ -90,6 +104,7 @@ def circuitkit_applications() -> list[Application]:
             "circuitkit_algos.pruning.prune:prune",
             summary="Remove the weakest components, and repair the rest",
             options=options.Prune,
+            check="circuitkit_algos.pruning.prune:check",
         )
     ]
 

@@ -1,11 +1,11 @@
 """The keys that the built-in plugins take."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
-from circuitkit import at_least, is_fraction
+from circuitkit import Strategy, Task, at_least, is_fraction, strategy
 
 
 @attrs.frozen(kw_only=True)
@@ -52,7 +52,33 @@ class Stability:
 
 
 @attrs.frozen(kw_only=True)
+class Robustness:
+    variants: tuple[str, ...] = (
+        "distractor",
+        "entity_swap",
+        "paraphrase",
+        "role_swap",
+        "token_swap",
+    )
+    variant_config: dict[str, dict[str, Any]] = attrs.Factory(dict)
+    """For each strategy, its options."""
+
+    def __attrs_post_init__(self) -> None:
+        self.strategies()
+
+    def strategies(self) -> list[Strategy]:
+        return [strategy(name, **self.variant_config.get(name, {})) for name in self.variants]
+
+
+@attrs.frozen(kw_only=True)
+class Generalization:
+    target_task: Task | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Prune:
+    unsupported = ("release_original", "inplace", "dry_run")
+
     sparsity: float | None = attrs.field(default=None, validator=is_fraction)
     scope: Literal["heads", "mlp", "both"] | None = None
     """This and `sparsity` default to the circuit's own."""

@@ -14,6 +14,7 @@ from circuitkit.config.pipeline import is_pipeline, read_pipeline
 from circuitkit.config.task_file import read_task
 from circuitkit.config.yaml_file import read_yaml
 from circuitkit.data.sampling import Pool
+from circuitkit.data.source_rows import SourceRows
 from circuitkit.hookspecs import KINDS, NoOptions, Offer
 from circuitkit.plugins import registry
 from circuitkit_cli.display import console, say, show_circuit, table
@@ -55,7 +56,7 @@ def validate_config(config: str) -> None:
         for note in request.notes:
             console(stderr=True).print(f"Note: {note}", soft_wrap=True)
     rows = ""
-    if task.spec:
+    if isinstance(task.rows, SourceRows):
         needs_foil = registry().find(Metric, task.metric).reads == "contrast"
         pool = Pool.draw(task.rows(Context(None, 0)), 1, None, needs_foil)
         if 2 * pool.left_out.counts.total() > pool.total:

@@ -6,7 +6,7 @@ from typing import Any
 import rich_click as click
 
 from circuitkit import InputError, __version__
-from circuitkit_cli import discover, evaluate, inspect, run
+from circuitkit_cli import data, discover, evaluate, inspect, run
 
 
 class _Commands(click.RichGroup):
@@ -29,5 +29,11 @@ def main() -> None:
     """Find circuits in transformer language models."""
 
 
-for command in (*discover.COMMANDS, *evaluate.COMMANDS, *run.COMMANDS, *inspect.COMMANDS):
+for command in (
+    *discover.COMMANDS,
+    *evaluate.COMMANDS,
+    *run.COMMANDS,
+    *data.COMMANDS,
+    *inspect.COMMANDS,
+):
     main.add_command(command)

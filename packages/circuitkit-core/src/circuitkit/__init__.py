@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-from circuitkit.config.document import at_least, is_fraction
+from circuitkit.config.document import at_least, is_fraction, strategy
+from circuitkit.data.choices import multiple_choice
 from circuitkit.data.example import Example, Target
-from circuitkit.data.task import Context, Record, Request, Row, Task
+from circuitkit.data.task import Context, Record, Request, Row, Strategy, Task
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import (
     Algorithm,
@@ -99,6 +100,7 @@ __all__ = [
     "Request",
     "Row",
     "Source",
+    "Strategy",
     "Target",
     "Task",
     "Walk",
@@ -110,9 +112,11 @@ __all__ = [
     "is_fraction",
     "list_tasks",
     "load_circuit",
+    "multiple_choice",
     "product",
     "register_task",
     "share",
+    "strategy",
 ]
 
 

@@ -120,7 +120,6 @@ def judge(
     if not problem and (gap := gap_problem(evaluation.full - evaluation.empty)):
         monitor.note(problem := f"Faithfulness is undefined: with everything ablated, {gap}.")
     results: dict[str, Any] = dict.fromkeys(key for p in registry().all(Pillar) for key in p.keys)
-    results |= {"robustness": None, "generalization": None}
     intervals, findings = {}, {}
     for pillar, options in plan.pillars:
         if fault := obstacle(pillar, task, imported=not config):

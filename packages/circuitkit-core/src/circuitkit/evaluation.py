@@ -11,14 +11,17 @@ from torch import Tensor
 
 from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import Discovery
+from circuitkit.data.corrupting import Corrupter
 from circuitkit.data.preparing import Sample, prepare
-from circuitkit.data.task import Task
+from circuitkit.data.task import Context, Strategy, Task
 from circuitkit.discovery import score_components, set_up
 from circuitkit.engine.experiment import Experiment
 from circuitkit.errors import InputError
 from circuitkit.graph import share
-from circuitkit.hookspecs import Intervention
+from circuitkit.hookspecs import Intervention, Metric
 from circuitkit.monitor import Monitor
+from circuitkit.performance import gap_problem
+from circuitkit.plugins import registry
 
 RESAMPLES = 2000
 
@@ -174,6 +177,39 @@ class Evaluation:
     def random_scores(self, count: int) -> Iterator[Tensor]:
         draws = torch.Generator().manual_seed(self.experiment.seed)
         return (torch.randperm(len(self.mask), generator=draws).double() for _ in range(count))
+
+    def on(self, task: Task, stage: str) -> "Evaluation":
+        """The same circuit on as many rows of another task, none of which discovery saw."""
+        quiet, own = Monitor(quiet=True), self.experiment
+        task = attrs.evolve(task, rows=task.test_rows or task.rows)
+        seen = frozenset(self.circuit.provenance.row_keys)
+        sample = prepare(task, own.model, len(own.examples), quiet, seed=own.seed, exclude=seen)
+        experiment = own.but(
+            examples=sample.examples, metric=registry().find(Metric, task.metric).load()
+        )
+        if not experiment.paired and own.intervention == "patching":
+            raise InputError(f"The task '{task.name}' has no corrupted prompts to patch from")
+        return Evaluation(self.circuit, task, sample, experiment, self.discovery, stage)
+
+    def varied(self, strategy: Strategy) -> Task | None:
+        """These rows with both prompts changed by a strategy, or None if it can change none."""
+        experiment, rows = self.experiment, self.sample.rows
+        corrupter = Corrupter(strategy, Context(experiment.model.tokenizer, experiment.seed, rows))
+        corrupter.read_ahead(rows)
+        changed = [varied for row in rows if (varied := corrupter.vary(row))]
+        if not changed:
+            return None
+        return attrs.evolve(
+            self.task,
+            rows=lambda _: changed,
+            test_rows=None,
+            paired=experiment.paired,
+            corruption=None,
+        )
+
+    @property
+    def has_signal(self) -> bool:
+        return gap_problem(self.full - self.empty) is None
 
     def rediscover(self, runs: int) -> tuple[list[Tensor], int]:
         """Scores from `runs` sets of rows that have none in common, and the rows in each set."""

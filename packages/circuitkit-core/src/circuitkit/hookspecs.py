@@ -72,10 +72,15 @@ class Algorithm(Provider):
 
 @attrs.frozen
 class Corruption(Provider):
-    """Target: a class built from `(options, context)`, with `corrupt(row) -> Row | None`."""
+    """Target: a class built from `(options, context)`, with `corrupt(row) -> Row | None`.
+
+    It may also have `vary(row)`, for the robustness pillar, and `read_ahead(rows)`.
+    """
 
     hook = "circuitkit_corruptions"
     noun = "corruption strategy"
+
+    keeps_answer: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen
@@ -88,7 +93,7 @@ class Source(Provider):
 
 @attrs.frozen
 class NamedTask(Provider):
-    """Target: a `Task`, or the `Path` of a task file."""
+    """Target: a `Task`, the `Path` of a task file, or a function from its options to either."""
 
     hook = "circuitkit_tasks"
     noun = "task"
@@ -140,6 +145,9 @@ class Application(Provider):
 
     hook = "circuitkit_applications"
     noun = "application"
+
+    check: str | None = attrs.field(default=None, kw_only=True)
+    """Where a `(model, options)` function is that raises `InputError` before a pipeline's work."""
 
 
 @attrs.frozen

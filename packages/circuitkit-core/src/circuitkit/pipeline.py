@@ -1,8 +1,9 @@
 """Discover, evaluate, apply and export on one load of the model."""
 
+import contextlib
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,7 +71,10 @@ class Pipeline:
             device=device,
             trust_remote_code=trust_remote_code,
         )
-        self._tokenizer, self._request = tokenizer, None
+        self._tokenizer = tokenizer
+        self._ready: Model | None = None
+        self._weights: list[float] = []
+        self._request: Discovery | None = None
         self._allow_other_weights = False
         self.task = None if task is None else get_task(task)
         self.output_dir, self.monitor = Path(output_dir), monitor or Monitor()
@@ -80,8 +84,6 @@ class Pipeline:
         self.written: list[Path] = []
         self._circuit: Circuit | None = None
         self._applied: list[Outcome] = []
-
-    _request: Discovery | None
 
     @classmethod
     def from_artifact(
@@ -128,6 +130,9 @@ class Pipeline:
             monitor=monitor,
             **settings,
         )
+        for application, options in plan.applications:
+            if application.check:
+                pkgutil.resolve_name(application.check)(pipeline._loaded, options)
         pipeline._discover(request)
         if plan.evaluation:
             pipeline._evaluate(plan.evaluation)
@@ -136,9 +141,14 @@ class Pipeline:
         pipeline._finish(plan.applications, plan.export)
         return pipeline
 
-    @cached_property
+    @property
     def _loaded(self) -> Model:
-        return load_model(self._config, self.monitor, self._stock, self._tokenizer)
+        """Made anew if the user has edited the weights since the last stage."""
+        if self._ready is None or self._ready.weight_state() != self._weights:
+            self._ready = load_model(self._config, self.monitor, self._stock, self._tokenizer)
+            self._stock, self._tokenizer = self._ready.stock, self._ready.tokenizer
+            self._weights = self._ready.weight_state()
+        return self._ready
 
     @property
     def _model(self) -> Model:
@@ -191,7 +201,7 @@ class Pipeline:
         self._evaluate(plan_evaluation(pillars=pillars, **settings))
         return self
 
-    def apply(self, application: str, **options: Any) -> Self:
+    def apply(self, application: str, /, **options: Any) -> Self:
         """Run an application on the model as the earlier ones left it."""
         document = Document({}, f"{application}()")
         step = read_application(document, options | {"type": application})
@@ -255,6 +265,10 @@ class Pipeline:
         self._circuit = circuit.save(path)
         Ledger(self.output_dir).record("discovery", key, [path])
         self.written.append(path)
+        report = self.output_dir / "faithfulness_report.json"
+        with contextlib.suppress(InputError, LookupError, TypeError):
+            if read_json(report)["circuit"] != self._circuit.fingerprint:
+                report.replace(report.with_stem("faithfulness_report_earlier"))  # it would mislead
 
     def _evaluate(self, plan: EvaluationPlan) -> None:
         path, circuit = self.output_dir / "faithfulness_report.json", self.circuit

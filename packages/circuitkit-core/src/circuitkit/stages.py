@@ -47,6 +47,7 @@ def inputs_key(model: Model, seed: int, *inputs: Any) -> str:
         [version(name) for name in ("torch", "transformers")],
         model.fingerprint,
         model.stock.config.to_json_string(),
+        model.stock.generation_config.to_dict(),
         model.device.type,
         getattr(words, "backend_tokenizer", None) and words.backend_tokenizer.to_str(),
         (words.chat_template, words.bos_token),

@@ -1,6 +1,7 @@
-"""The built-in sources, metrics and tasks. This module lists them without importing torch."""
+"""The built-in sources, metrics, strategies and tasks, listed without importing torch."""
 
-from circuitkit import Metric, NamedTask, Source, hookimpl
+from circuitkit import Corruption, Metric, NamedTask, Source, hookimpl
+from circuitkit_tasks import options
 from circuitkit_tasks.sources.hub import HubOptions
 from circuitkit_tasks.sources.text_file import FileOptions
 
@@ -58,6 +59,85 @@ def circuitkit_metrics() -> list[Metric]:
 
 
 @hookimpl
+def circuitkit_corruptions() -> list[Corruption]:
+    home = "circuitkit_tasks.corruptions"
+    return [
+        Corruption(
+            "entity_swap",
+            f"{home}:EntitySwapCorruption",
+            summary="Replace a named entity",
+            options=options.EntitySwap,
+        ),
+        Corruption(
+            "token_swap",
+            f"{home}:TokenSwapCorruption",
+            summary="Replace a word with one of its part of speech",
+            options=options.TokenSwap,
+        ),
+        Corruption(
+            "role_swap",
+            f"{home}:RoleSwapCorruption",
+            summary="Exchange subject and object",
+            options=options.RoleSwap,
+        ),
+        Corruption(
+            "paraphrase",
+            f"{home}:ParaphraseCorruption",
+            summary="Reword the prompt",
+            options=options.Paraphrase,
+            keeps_answer=True,
+        ),
+        Corruption(
+            "distractor",
+            f"{home}:DistractorInjectionCorruption",
+            summary="Add an unrelated sentence",
+            options=options.Distractor,
+            keeps_answer=True,
+        ),
+        Corruption(
+            "resample", f"{home}:ResampleCorruption", summary="Another row with another answer"
+        ),
+    ]
+
+
+GENERATED = {
+    "double_io": ("ioi:DOUBLE_IO", "IOI with both names repeated"),
+    "greater_than": ("numbers:GREATER_THAN", "A span of years ends after it starts"),
+    "arithmetic_addition": ("numbers:ADDITION", "Two-digit sums"),
+    "arithmetic_subtraction": ("numbers:SUBTRACTION", "Two-digit differences"),
+    "sva": ("grammar:SVA", "Subject-verb agreement"),
+    "gender_bias": ("grammar:GENDER_BIAS", "The pronoun that an occupation's stereotype suggests"),
+    "capital_country": ("knowledge:CAPITAL_COUNTRY", "A country's capital"),
+    "hypernymy": ("knowledge:HYPERNYMY", "What kind of thing a noun is"),
+    "mcqa": ("knowledge:MCQA", "Pick the letter of a colour just stated"),
+}
+FROM_HUB = {
+    "mmlu": ("Multiple-choice exam questions", options.Mmlu),
+    "arc_easy": ("School science questions", options.FromHub),
+    "arc_challenge": ("Harder school science questions", options.FromHub),
+    "boolq": ("Yes-or-no questions about a passage", options.FromHub),
+    "winogrande": ("The rest of a sentence, given the right referent", options.FromHub),
+    "winogrande_mc": ("The right referent, by letter", options.FromHub),
+    "truthfulqa": ("Questions that invite a false answer", options.FromHub),
+    "wmdp": ("A benchmark of hazardous knowledge", options.Wmdp),
+    "glue": ("Sentence classification", options.Glue),
+    "gsm8k": ("The last step of a word problem", options.FromHub),
+}
+
+
+@hookimpl
 def circuitkit_tasks() -> list[NamedTask]:
     home = "circuitkit_tasks.generated"
-    return [NamedTask("ioi", f"{home}.ioi:IOI", summary="Indirect object identification")]
+    return [
+        NamedTask(
+            "ioi", f"{home}.ioi:ioi", summary="Indirect object identification", options=options.Ioi
+        ),
+        *(
+            NamedTask(name, f"{home}.{target}", summary=text)
+            for name, (target, text) in GENERATED.items()
+        ),
+        *(
+            NamedTask(name, f"circuitkit_tasks.hub_tasks:{name}", summary=text, options=keys)
+            for name, (text, keys) in FROM_HUB.items()
+        ),
+    ]

@@ -23,7 +23,7 @@ def model_card(job: Job, outcomes: Sequence[Outcome]) -> str:
         "pipeline_tag": "text-generation",
         "tags": ["circuitkit"],
     }
-    if not Path(job.original.name).is_dir():
+    if job.original.stock.name_or_path and not Path(job.original.name).is_dir():
         metadata["base_model"] = job.model_name
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---",
@@ -33,6 +33,8 @@ def model_card(job: Job, outcomes: Sequence[Outcome]) -> str:
         "`AutoModelForCausalLM.from_pretrained` and needs no other code. The base model's licence "
         "applies. Only what is below was measured; other abilities may have suffered more.",
     ]
+    if problem := circuit.provenance.performance.get("problem"):
+        parts.append(f"**The scores that guided this may mean little.** {_text(problem)}")
     for outcome in outcomes:
         parts.append(f"## {_text(outcome.values.get('application', 'checkpoint')).capitalize()}")
         parts.append(

@@ -1,6 +1,7 @@
 """Write the checkpoint, load it back as any user would, and measure what it gained."""
 
 import copy
+import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -68,7 +69,7 @@ def _describe_size(shrunk: Shrunk) -> dict[str, str]:
     smaller = [f"{name} {old:,} to {new:,}" for name, (old, new) in sizes.items() if new < old]
     lines = {"Smaller in": "; ".join(smaller) or "nothing, so it is no smaller and no faster"}
     counts = zip(shrunk.zeroed(), ("heads", "MLP neurons"), strict=True)
-    if zeroed := " and ".join(f"{count:,} {noun}" for count, noun in counts if count):
+    if zeroed := " and ".join(f"{count:,} of its {noun}" for count, noun in counts if count):
         lines["Only zeroed"] = f"{zeroed}, because a stock config cannot leave them out"
     return lines
 
@@ -76,7 +77,13 @@ def _describe_size(shrunk: Shrunk) -> dict[str, str]:
 def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     job.monitor.progress("Exporting", 0)
     shrunk = Shrunk(job.model)
-    job.model.stock.save_pretrained(folder, state_dict=shrunk.state)
+    # Saving refuses sampling settings that loading accepts, such as a lone temperature.
+    saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
+    saved.generation_config = transformers.GenerationConfig()
+    saved.save_pretrained(folder, state_dict=shrunk.state)
+    generation.to_json_file(folder / "generation_config.json")
+    for weights_file in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", weights_file)
     shrunk.config().save_pretrained(folder)
     job.model.tokenizer.save_pretrained(folder)
     job.monitor.progress("Exporting", 0.3)

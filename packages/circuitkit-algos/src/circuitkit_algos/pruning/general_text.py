@@ -53,8 +53,8 @@ def _sampled(job: Job, count: int, length: int) -> list[Passage]:
     return passages
 
 
-def passages_from(path: Path, model: Model, count: int, length: int) -> list[Passage]:
-    start = _start(model)
+def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
+    start, length = _start(model), min(PASSAGE_TOKENS, model.context)
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(16 * count * length)
@@ -74,9 +74,7 @@ def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage
     """About `tokens` tokens to fit on, and further passages to measure on."""
     length = min(PASSAGE_TOKENS, job.model.context)
     count = tokens // length + HELD_OUT_PASSAGES
-    passages = (
-        passages_from(path, job.model, count, length) if path else _sampled(job, count, length)
-    )
+    passages = passages_from(path, job.model, count) if path else _sampled(job, count, length)
     held_out = min(HELD_OUT_PASSAGES, len(passages) // 4) if path else HELD_OUT_PASSAGES
     return passages[:-held_out], passages[-held_out:]
 

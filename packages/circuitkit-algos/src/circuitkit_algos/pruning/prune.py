@@ -1,20 +1,26 @@
 """The `prune` application."""
 
-from circuitkit import Job, Outcome
+from circuitkit import Job, Model, Outcome
 from circuitkit_algos.options import Prune
-from circuitkit_algos.pruning.general_text import general_text, loss
+from circuitkit_algos.pruning.general_text import general_text, loss, passages_from
 from circuitkit_algos.pruning.repair import repaired, zeroed
-from circuitkit_algos.pruning.selection import choose
+from circuitkit_algos.pruning.selection import choose, protected_layers
+
+
+def check(model: Model, options: Prune) -> None:
+    protected_layers(model, options)
+    if options.text:
+        passages_from(options.text, model, 4)
 
 
 def prune(job: Job, options: Prune) -> Outcome:
-    removal = choose(job.circuit, job.model, options)
+    removal = choose(job, options)
     if removal.graph.level != job.circuit.graph.level:
         job.monitor.note(
             f"Weights have no {job.circuit.graph.noun}, so heads and MLPs are pruned by their "
             "summed scores."
         )
-    rows, repairs = len(job.fitting_rows.rows), options.repair != "none"
+    rows, repairs = len(job.fitting_rows.rows), options.repair != "none" and bool(removal.names)
     fitting, held_out = general_text(job, options.text, options.text_tokens if repairs else 0)
     weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
     pruned = job.changed(weights)

@@ -26,9 +26,10 @@ Weights = dict[Any, tuple[Tensor, Tensor | None]]
 
 
 def kept_inputs(projection: Any, removed: Tensor) -> Tensor:
-    """[in] from a layer's row of a `Removal`."""
+    """[in] from a layer's row of a `Removal`. What an earlier pruning zeroed stays gone."""
     width = projection.source.shape[1]
-    return (~removed).repeat_interleave(width // len(removed)).to(projection.source.device)
+    kept = (~removed).repeat_interleave(width // len(removed)).to(projection.source.device)
+    return kept & projection.source.any(0)
 
 
 def zeroed(blocks: Sequence[Block], removal: Removal) -> Weights:
@@ -185,7 +186,7 @@ def repaired(job: Job, removal: Removal, passages: list[Passage]) -> Weights:
     parts, weights = _parts(job, passages), Weights()
     for block, heads, mlp in zip(job.model.blocks, removal.heads, removal.mlps, strict=True):
         job.monitor.progress("Repairing", block.index / len(removal.heads))
-        empty = bool(heads.all() and mlp.all())
+        empty = not (kept_inputs(block.w_o, heads).any() or kept_inputs(block.w_down, mlp).any())
         for projection, removed in ((block.w_o, heads), (block.w_down, mlp)):
             fits = block.index not in removal.protected and (weights or removed.any())
             if fitted := _refit(

@@ -1,10 +1,12 @@
 """Which inputs of each attention and MLP output projection go."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Circuit, Graph, InputError, Model, share
+from circuitkit import Graph, InputError, Job, Model, share
 from circuitkit_algos.options import Prune
 
 
@@ -39,26 +41,37 @@ class Removal:
 
 
 def _weakest(strength: Tensor, count: int, free: Tensor, even: bool) -> Tensor:
-    """[layer, unit] The `count` weakest in the `free` layers; if `even`, as many from each."""
-    order = strength.masked_fill(~free[:, None], torch.inf).flatten().argsort(stable=True)
+    """[layer, unit] The `count` weakest of the `free` ones; if `even`, as many a layer."""
+    strength = strength.masked_fill(~free, torch.inf)
+    order = strength.flatten().argsort(stable=True)
     if even:
         rank_in_layer = strength.argsort(dim=1, stable=True).argsort(dim=1)
-        rounds = rank_in_layer.masked_fill(~free[:, None], strength.shape[1]).flatten()
+        rounds = rank_in_layer.masked_fill(~free, strength.shape[1]).flatten()
         order = order[rounds[order].argsort(stable=True)]
     removed = torch.zeros(strength.numel(), dtype=torch.bool)
     removed[order[:count]] = True
-    return removed.view_as(strength) & free[:, None]
+    return removed.view_as(strength) & free
 
 
-def choose(circuit: Circuit, model: Model, options: Prune) -> Removal:
-    """The circuit's own rule, over the layers that are not protected."""
-    shape = model.shape
-    if outside := [n for n in options.protect_layers if not -shape.layers <= n < shape.layers]:
-        raise InputError(
-            f"protect_layers has {outside[0]}, and the layers are 0 to {shape.layers - 1}"
+def protected_layers(model: Model, options: Prune) -> frozenset[int]:
+    layers = model.shape.layers
+    if outside := [n for n in options.protect_layers if not -layers <= n < layers]:
+        raise InputError(f"protect_layers has {outside[0]}, and the layers are 0 to {layers - 1}")
+    return frozenset(layer % layers for layer in options.protect_layers)
+
+
+def choose(job: Job, options: Prune) -> Removal:
+    """The circuit's own rule, over what is still there in the layers that are not protected."""
+    circuit, model, shape = job.circuit, job.model, job.model.shape
+    protected = protected_layers(model, options)
+
+    def free(projections: list[Any], units: int) -> Tensor:
+        alive = torch.stack(
+            [part.source.any(0).view(units, -1).any(1).cpu() for part in projections]
         )
-    protected = frozenset(layer % shape.layers for layer in options.protect_layers)
-    free = torch.tensor([layer not in protected for layer in range(shape.layers)])
+        alive[list(protected)] = False
+        return alive
+
     sparsity = circuit.pruning.target_sparsity if options.sparsity is None else options.sparsity
     scope = options.scope or circuit.pruning.scope
     # Edges and residual coordinates are not parts of the weights, so their nodes go instead.
@@ -70,10 +83,20 @@ def choose(circuit: Circuit, model: Model, options: Prune) -> Removal:
     pooled = heads.unflatten(1, (groups, -1)).sum(2)
     head_count = share(sparsity, pooled.numel()) if scope != "mlp" else 0
     mlp_count = share(sparsity, mlps.numel()) if scope != "heads" else 0
-    removed_groups = _weakest(pooled, head_count, free, options.even_heads)
+    gone_groups = _weakest(
+        pooled, head_count, free([b.w_o for b in model.blocks], groups), options.even_heads
+    )
+    gone_mlps = _weakest(
+        mlps, mlp_count, free([b.w_down for b in model.blocks], mlps.shape[1]), options.even_neurons
+    )
+    if short := head_count + mlp_count - int(gone_groups.sum() + gone_mlps.sum()):
+        job.monitor.note(
+            f"{short:,} fewer components are removed than asked: the rest are protected or gone."
+        )
+    if neurons and mlp_count and protected:
+        job.monitor.note(
+            "A protected layer keeps its MLP's width, so the checkpoint cannot be narrower."
+        )
     return Removal(
-        graph,
-        removed_groups.repeat_interleave(heads.shape[1] // groups, 1),
-        _weakest(mlps, mlp_count, free, options.even_neurons),
-        protected,
+        graph, gone_groups.repeat_interleave(heads.shape[1] // groups, 1), gone_mlps, protected
     )

@@ -13,7 +13,7 @@ from circuitkit.data.task import ChatMode, Task, resolve
 from circuitkit.files import shareable
 from circuitkit.hookspecs import Algorithm, Intervention, Level, Metric, Scope
 from circuitkit.plugins import registry
-from circuitkit.tasks import get_task, is_task_path
+from circuitkit.tasks import find_task, task_options
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -118,17 +118,6 @@ def _read_options(document: Document, values: Mapping[str, Any], notes: list[str
     return options[0] if options else None
 
 
-def find_task(document: Document, value: Any, *path: str) -> Task | None:
-    """The task named at a key, or None after recording why not."""
-    with document.at(*path):
-        if isinstance(value, Task | Mapping):
-            return get_task(value)
-        return get_task(
-            document.locate(str(value), *path) if is_task_path(str(value)) else str(value)
-        )
-    return None
-
-
 def find_model(document: Document, name: str, *path: str) -> str:
     """A local folder's full path, or else the name as it was given."""
     folder = document.locate(name, *path)
@@ -193,6 +182,9 @@ def read_request(document: Document) -> Discovery | None:
     values = document.values.get("discovery")
     if not isinstance(values, Mapping):
         return None
+    if for_task := {key: values[key] for key in task_options(values.get("task")) if key in values}:
+        values = {key: value for key, value in values.items() if key not in for_task}
+        values["task"] = {"use": values["task"], **for_task}
     settings = document.read_own(DiscoverySection, values, "discovery")
     notes: list[str] = []
     options = _read_options(document, values, notes)

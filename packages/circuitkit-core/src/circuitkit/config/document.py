@@ -17,9 +17,9 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
 from circuitkit.config.yaml_file import KeyPath, read_yaml
-from circuitkit.data.task import resolve
+from circuitkit.data.task import Strategy, Task, resolve
 from circuitkit.errors import InputError, suggest
-from circuitkit.hookspecs import Offer, Provider
+from circuitkit.hookspecs import Corruption, Offer, Provider
 from circuitkit.plugins import registry
 
 T = TypeVar("T")
@@ -137,11 +137,16 @@ converter.register_structure_hook_func(lambda t: _origin(t) is Literal, _choice)
 converter.register_structure_hook_func(lambda t: _origin(t) in (list, tuple), _sequence)
 converter.register_structure_hook_func(lambda t: _origin(t) is dict, _mapping)
 converter.register_structure_hook_factory(attrs.has, _section)
+converter.register_structure_hook_func(
+    lambda t: t is Task, lambda task, _: task
+)  # found by `find_task`
 
 
 def plain(value: Any) -> Any:
     """Settings as JSON values, for storing. An object given in Python is stored as its repr."""
-    if attrs.has(type(value)):
+    if isinstance(value, Task):
+        value = value.spec or value.name
+    elif attrs.has(type(value)):
         value = attrs.asdict(value, recurse=False)
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
@@ -296,3 +301,8 @@ def checked(cls: type[T], **values: Any) -> T:
     result = document.read(cls, values)
     document.finish()
     return typing.cast(T, result)
+
+
+def strategy(name: str, **config: Any) -> Strategy:
+    """A corruption strategy, with its options checked."""
+    return Strategy(name, checked(registry().find(Corruption, name).options, **config))

@@ -1,16 +1,16 @@
 """The settings of an evaluation: a pipeline's `evaluate` section, or a call's arguments."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import attrs
 
-from circuitkit.config.discovery import find_task
 from circuitkit.config.document import Document, at_least, is_offered
 from circuitkit.data.task import Task
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import Metric, Pillar
 from circuitkit.plugins import registry
+from circuitkit.tasks import find_task
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +53,10 @@ def read_evaluation(document: Document, values: Mapping[str, Any]) -> Evaluation
     if names == ():
         document.fault(("evaluate", "pillars"), "name at least one, or leave the key out")
     notes: list[str] = []
+    values = dict(values)
+    for field in (field for pillar in chosen for field in attrs.fields(pillar.options)):
+        if Task in (field.type, *get_args(field.type)) and values.get(field.name):
+            values[field.name] = find_task(document, values[field.name], "evaluate", field.name)
     options = document.read_options(Pillar, chosen, EvaluateSection, values, ("evaluate",), notes)
     task = find_task(document, values["task"], "evaluate", "task") if values.get("task") else None
     if settings is None:

@@ -2,37 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import attrs
 
 from circuitkit.config.document import Document, is_offered, plain
-from circuitkit.data.task import ChatMode, Context, Request, Row, Strategy, Task
-from circuitkit.data.template import Template
+from circuitkit.data.choices import AnswerFormat
+from circuitkit.data.source_rows import FIRST_ROWS, Schema, SourceRows
+from circuitkit.data.task import ChatMode, Strategy, Task
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import Corruption, Metric, Source
 from circuitkit.plugins import registry
 
 SCHEMA_ALIASES = {"corrupted": "corrupted_prompt", "corrupt_answer": "corrupted_answer"}
-
-
-@attrs.frozen(kw_only=True)
-class Schema:
-    """For each part of a row, its column or a template over columns."""
-
-    unsupported: ClassVar = ("context", "choices")
-
-    prompt: str
-    answer: str
-    corrupted_prompt: str | None = None
-    corrupted_answer: str | None = None
-
-    def __attrs_post_init__(self) -> None:
-        columns = [name for name in attrs.astuple(self) if name]
-        if twice := [name for name in columns if columns.count(name) > 1]:
-            raise ValueError(f"the column '{twice[0]}' is given twice; each part needs its own")
 
 
 @attrs.frozen(kw_only=True)
@@ -43,52 +27,19 @@ class CorruptionSection:
 
 @attrs.frozen(kw_only=True)
 class TaskFile:
-    unsupported: ClassVar = ("prompt_template",)
-
     name: str
     description: str = ""
     source: dict[str, Any]
     test_source: dict[str, Any] | None = None
     schema: Schema
+    prompt_template: str | None = None
+    answer_format: AnswerFormat | None = None
     corruption: CorruptionSection | None = None
     metric: str = attrs.field(default="logit_diff", validator=is_offered(Metric))
     chat_template_mode: ChatMode = "auto"
     prepend_bos: bool = True
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
-
-
-@attrs.frozen
-class SourceRows:
-    """Reads a source afresh each time that it is called."""
-
-    source: Source
-    options: Any
-    schema: Schema
-    folder: Path
-
-    @property
-    def origin(self) -> str:
-        return getattr(self.options, "path", None) or getattr(
-            self.options, "dataset_id", self.source.name
-        )
-
-    def __call__(self, context: Context | None = None) -> Iterator[Row]:
-        mapped = {part: Template(text) for part, text in attrs.asdict(self.schema).items() if text}
-        # Columns that are simply named after a part need no mapping.
-        unmapped = tuple(part for part in SCHEMA_ALIASES.values() if part not in mapped)
-        required = dict.fromkeys(name for template in mapped.values() for name in template.columns)
-        for record in self.source.load()(
-            self.options, Request(self.folder, tuple(required), unmapped)
-        ):
-            cells: dict[str, Any] = {part: record.cells.get(part) for part in unmapped}
-            cells |= {part: template.fill(record.cells) for part, template in mapped.items()}
-            for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):
-                if isinstance(listed := cells[part], list) and all(
-                    isinstance(x, str) for x in listed
-                ):
-                    cells[part], cells[more] = next(iter(listed), ""), tuple(listed[1:])
-            yield Row(**cells, line=record.line)
 
 
 def _read_source(document: Document, key: str) -> tuple[Source, Any] | None:
@@ -125,20 +76,23 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
         for alias, key in SCHEMA_ALIASES.items():
             if alias in schema and key not in schema:
                 schema[key] = schema.pop(alias)
+        if "prompt" not in schema and document.values.get("prompt_template"):
+            schema["prompt"] = document.values.pop("prompt_template")  # it names plain columns
     file = document.read(TaskFile, document.values)
     sources = {key: _read_source(document, key) for key in ("source", "test_source")}
     strategy = _read_strategy(document)
     # The data is tried even when other keys are wrong, so that its faults are reported with them.
     columns = file.schema if file else Document({}, "").read(Schema, schema)
+    posing: Any = (file.prompt_template, file.answer_format, not strategy) if file else ()
     rows = {
-        key: SourceRows(*source, columns, document.folder.absolute())
+        key: SourceRows(*source, columns, document.folder.absolute(), *posing)
         for key, source in sources.items()
         if source and source[1] is not None and columns
     }
     paired = {}
     for key, read in rows.items():
         with document.at(key):
-            if not (first := list(itertools.islice(read(), 1000))):
+            if not (first := list(itertools.islice(read(), FIRST_ROWS))):
                 raise InputError(f"{read.origin} has no rows")
             paired[key] = any(row.corrupted_prompt is not None for row in first)
     if len(set(paired.values())) > 1:

@@ -9,6 +9,9 @@ from circuitkit.data.example import Example, Target, Tokens, common_length
 from circuitkit.data.task import Row, Task
 from circuitkit.errors import InputError, first_line
 
+ANSWER_CONTEXT = 64
+"""The characters of a prompt's end that can bear on how its answer is tokenised."""
+
 
 class Unusable(Exception):
     """A row that cannot be used. The message completes "3 rows with ..."."""
@@ -37,6 +40,7 @@ class Encoder:
     context: int
     space_answers: bool = False
     """Whether an answer typed with no leading space gets one."""
+    _answers: dict[tuple[str, str], Tokens] = attrs.field(init=False, factory=dict, eq=False)
 
     @classmethod
     def of(cls, task: Task, tokenizer: Any, context: int) -> "Encoder":
@@ -59,7 +63,9 @@ class Encoder:
         return Unusable(f"more tokens than the model's context of {self.context:,}")
 
     def _render(self, text: str) -> str:
-        message = {"role": "user", "content": text.rstrip(" ")}
+        # A cue such as "Answer:" moves from the end of the prompt to the start of the reply.
+        content, cue = text.rstrip(" "), self.reply_prefix.strip()
+        message = {"role": "user", "content": content.removesuffix(f"\n{cue}") if cue else content}
         try:
             chat = self.tokenizer.apply_chat_template(
                 [message], add_generation_prompt=True, tokenize=False
@@ -87,10 +93,16 @@ class Encoder:
         text = typed.rstrip(" ")
         if (prompt.spaced or self.space_answers) and not text[:1].isspace():
             text = " " + text
+        key = prompt.text[-ANSWER_CONTEXT:], text
+        if key not in self._answers:
+            self._answers[key] = self._after(*key)
+        return self._answers[key]
+
+    def _after(self, ending: str, text: str) -> Tokens:
         # Where the answer would merge with the prompt's last token, as 13 + 00 can, it follows a
         # line break instead: encoded alone, some tokenizers would give it a leading space.
-        for before, known in ((prompt.text, prompt.body), ("\n", None)):
-            known, joined = known or self._encode(before), self._encode(before + text)
+        for before in (ending, "\n"):
+            known, joined = self._encode(before), self._encode(before + text)
             if len(joined) > len(known) and joined[: len(known)] == known:
                 return joined[len(known) :]
         if tokens := self._encode(text):

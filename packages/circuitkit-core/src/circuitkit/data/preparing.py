@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from circuitkit.data.corrupting import Corrupter
 from circuitkit.data.encoding import Encoder, Unusable
 from circuitkit.data.example import Example, Tokens, common_length
 from circuitkit.data.likelihood import (
@@ -15,10 +16,11 @@ from circuitkit.data.likelihood import (
     prefers_leading_space,
 )
 from circuitkit.data.sampling import Pool, row_keys, text_fault
+from circuitkit.data.source_rows import SourceRows
 from circuitkit.data.task import Context, Row, Task
 from circuitkit.engine.model import Model
 from circuitkit.errors import InputError
-from circuitkit.hookspecs import Corruption, Metric
+from circuitkit.hookspecs import Metric
 from circuitkit.monitor import Monitor
 from circuitkit.plugins import registry
 
@@ -80,12 +82,15 @@ class _Preparation:
         self.origin = task.origin
         self.reads = registry().find(Metric, task.metric).reads
         self.encoder = Encoder.of(task, model.tokenizer, model.context)
-        self.strategy = None
+        self.strategy: Corrupter | None = None
         if task.corruption and not task.paired:
-            build = registry().find(Corruption, task.corruption.name).load()
-            self.strategy = build(
-                task.corruption.options, Context(model.tokenizer, seed, pool.rows)
-            )
+            self.strategy = Corrupter(task.corruption, Context(model.tokenizer, seed, pool.rows))
+            if self.strategy.offer.keeps_answer:
+                monitor.note(
+                    f"'{task.corruption.name}' keeps the answer, so the circuit explains the "
+                    "model's "
+                    "sensitivity to that change, not how it finds the answer."
+                )
         elif task.corruption:
             monitor.note(
                 f"The corrupted prompts in {self.origin} are used, not the task's strategy."
@@ -108,16 +113,14 @@ class _Preparation:
             self.monitor.note(
                 f"Prompts start with one BOS token, {self.model.tokenizer.bos_token}."
             )
-        if self.task.reply_prefix:
+        if self.task.reply_prefix and isinstance(self.task.rows, SourceRows):
             self.monitor.note("reply_prefix is ignored, because no chat template is in use.")
 
     def _corrupted(self, row: Row) -> Row:
         if self.strategy is not None:
-            changed = self.strategy.corrupt(row)
-            if changed is None or changed.corrupted_prompt in (None, row.prompt):
+            if (changed := self.strategy.corrupt(row)) is None:
                 raise Unusable("a prompt that the strategy could not change")
-            foil = row.corrupted_answer or changed.corrupted_answer  # a column wins
-            row = attrs.evolve(changed, corrupted_answer=foil, line=row.line)
+            row = changed
             if fault := text_fault(row, self.reads == "contrast"):
                 raise Unusable(fault)
         elif self.task.paired and row.corrupted_prompt is None:
@@ -148,6 +151,8 @@ class _Preparation:
     def convert(self, rows: Sequence[Row]) -> list[tuple[Row, Example]]:
         """The usable ones among `rows`, with their examples."""
         usable = []
+        if self.strategy:
+            self.strategy.read_ahead(rows)
         for row in rows:
             try:
                 paired = self._corrupted(row)

@@ -54,7 +54,8 @@ class Strategy:
     """A corruption strategy by name, with its options."""
 
     name: str
-    options: Any
+    options: Any = None
+    """None for its defaults."""
 
 
 @attrs.frozen(kw_only=True)

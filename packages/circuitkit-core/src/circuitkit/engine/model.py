@@ -59,6 +59,10 @@ class Model:
         ]
         self.precision = self.asked_precision = torch.float32
 
+    def weight_state(self) -> list[float]:
+        """Changes when the stock weights are edited, even through `.data`."""
+        return [float(weight.detach().float().sum()) for weight in self.stock.parameters()]
+
     @cached_property
     def context(self) -> int:
         """The most tokens that a prompt may have."""
@@ -74,9 +78,8 @@ class Model:
         """A hash of every weight's leading bits, so the same in float32 and bfloat16."""
         digest = hashlib.sha256()
         for weight in self.stock.parameters():
-            for part in weight.detach().split(1024):
-                sums = part.bfloat16().view(torch.int16).sum(-1, dtype=torch.int32)
-                digest.update(sums.cpu().numpy().tobytes())
+            for part in weight.detach().flatten().split(2**20):
+                digest.update(part.bfloat16().view(torch.int16).cpu().numpy())
         return digest.hexdigest()[:16]
 
     def set_precision(self, precision: torch.dtype) -> None:

@@ -1,13 +1,16 @@
 """Indirect object identification (Wang et al., 2022): who is left to be given something."""
 
+import functools
 import random
-from collections.abc import Iterator
+import re
+from typing import Any
 
-from circuitkit import Context, Row, Task
+from circuitkit import Row, Task
+from circuitkit_tasks.generated.splits import Draw, generated
 from circuitkit_tasks.generated.words import alike
+from circuitkit_tasks.options import Ioi
 
-ROWS = 4000
-
+ASIDES = ("was happy", "was tired", "sat down", "looked around")
 NAMES = """Aaron Adam Alan Alex Alice Amy Andrew Anna Anthony Arthur Barbara Ben Bill Bob Brian Carl
 Carol Charles Chris Claire Daniel David Edward Elizabeth Emily Emma Eric Frank Fred Gary George
 Hannah Harry Helen Henry Jack Jacob James Jane Jason Jennifer Jessica Jim Joe John Jonathan Joseph
@@ -30,25 +33,36 @@ TEMPLATES = (
 )
 
 
-def rows(context: Context) -> Iterator[Row]:
-    """The corrupted prompt names the other person as the giver, which flips the answer."""
-    names = alike(context.tokenizer, NAMES, least=12)
-    draws = random.Random("ioi")  # the rows are fixed; a run's seed only samples them
-    seen: set[str] = set()
-    while len(seen) < ROWS:
-        subject, receiver = pair = draws.sample(names, 2)
-        first, second = draws.sample(pair, 2)
+def _ioi(counterfactual: str, repeats_receiver: bool, tokenizer: Any) -> Draw:
+    names = alike(tokenizer, NAMES, least=12)
+
+    def draw(draws: random.Random) -> Row:
+        subject, receiver, *strangers = draws.sample(names, 5)
+        first, second = draws.sample([subject, receiver], 2)
         template = draws.choice(TEMPLATES)
-        words = {
-            "first": first,
-            "second": second,
-            "place": draws.choice(PLACES),
-            "thing": draws.choice(THINGS),
-        }
-        prompt, flipped = (template.format(giver=giver, **words) for giver in pair)
-        if prompt not in seen and flipped not in seen:
-            seen.add(prompt)
-            yield Row(prompt, f" {receiver}", flipped, f" {subject}")
+        if repeats_receiver:
+            template = re.sub(
+                r"(,? and|[,.]) {giver}",
+                rf", {receiver} {draws.choice(ASIDES)}. {{giver}}",
+                template,
+            )
+        things = {"place": draws.choice(PLACES), "thing": draws.choice(THINGS)}
+        corrupted = {
+            "flip": (first, second, receiver),
+            "random_giver": (first, second, strangers[0]),
+            "random_names": strangers,
+        }[counterfactual]
+        prompt, other = (
+            template.format(first=a, second=b, giver=c, **things)
+            for a, b, c in ((first, second, subject), corrupted)
+        )
+        return Row(prompt, f" {receiver}", other, f" {subject}")
+
+    return draw
 
 
-IOI = Task(name="ioi", rows=rows, chat_template_mode="off")
+def ioi(options: Ioi) -> Task:
+    return generated("ioi", functools.partial(_ioi, options.counterfactual, False))
+
+
+DOUBLE_IO = generated("double_io", functools.partial(_ioi, "random_giver", True))

@@ -1,0 +1,53 @@
+"""The same circuit on other prompts: varied ones, or another task's."""
+
+from typing import Any
+
+from circuitkit import Estimate, Evaluation, Finding
+from circuitkit_algos.options import Generalization, Robustness
+
+
+def _compare(own: Evaluation, other: Evaluation) -> tuple[dict[str, Any], str]:
+    """Faithfulness there, and the circuit's raw metric there against here."""
+    here, there = (float(e.measure(e.mask[None]).mean()) for e in (own, other))
+    comparable = own.task.metric == other.task.metric
+    faithfulness = (
+        Estimate.of(other.faithfulness(other.mask[None])[0]) if other.has_signal else None
+    )
+    values = {
+        "rows": len(other.sample.rows),
+        "faithfulness": faithfulness,
+        "model_metric": float(other.full.mean()),
+        "circuit_metric": there,
+        "difference": there - here if comparable else None,
+        "ratio": there / here if comparable and here > 0 and there >= 0 else None,
+    }
+    text = (
+        f"{faithfulness or 'undefined'} on {values['rows']:,} rows; {other.task.metric} {there:.3f}"
+    )
+    return values, f"{text}, the model's {values['model_metric']:.3f}"
+
+
+def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
+    results: dict[str, Any] = {}
+    lines = {}
+    for strategy in options.strategies():
+        name, label = strategy.name, f"Faithfulness under {strategy.name}"
+        if task := evaluation.varied(strategy):
+            results[name], lines[label] = _compare(
+                evaluation, evaluation.on(task, f"Evaluating {name}")
+            )
+        else:
+            results[name], lines[label] = (
+                None,
+                "not measured: it can vary no row and keep its answer known",
+            )
+    return Finding({"robustness": results}, lines)
+
+
+def generalization(evaluation: Evaluation, options: Generalization) -> Finding:
+    if (task := options.target_task) is None:
+        return Finding({}, {"Generalization": "not measured: set target_task"})
+    values, text = _compare(evaluation, evaluation.on(task, evaluation.stage))
+    return Finding(
+        {"generalization": {"task": task.name, **values}}, {f"Faithfulness on {task.name}": text}
+    )

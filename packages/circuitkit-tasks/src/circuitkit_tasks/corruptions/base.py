@@ -1,0 +1,110 @@
+"""What the strategies share: seeded draws, word replacement, and a liking for equal lengths."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+from circuitkit import Context, InputError, Row
+
+OptionsT = TypeVar("OptionsT")
+CANDIDATES_TRIED = 40
+ROWS_MINED = 128
+"""How many of the data's rows are searched for replacements."""
+
+
+def _pattern(phrases: Iterable[str]) -> re.Pattern[str]:
+    choices = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
+    return re.compile(rf"(?<!\w)(?:{choices})(?!\w)")
+
+
+def mentions(text: str | None, phrase: str) -> int:
+    return len(_pattern([phrase]).findall(text)) if text and phrase in text else 0
+
+
+def replaced(text: str, changes: Mapping[str, str]) -> str:
+    """Whole words only, and all at once, so that two can change places."""
+    return _pattern(changes).sub(lambda match: changes[match[0]], text)
+
+
+def corrupted_by(row: Row, changes: Mapping[str, str]) -> Row:
+    """An answer that is among the words changed is changed with them."""
+    foil = replaced(row.answer, changes) if row.answer.strip() in changes else None
+    return attrs.evolve(row, corrupted_prompt=replaced(row.prompt, changes), corrupted_answer=foil)
+
+
+def varied_by(row: Row, changes: Mapping[str, str]) -> Row:
+    parts = ("prompt", "answer", "corrupted_prompt", "corrupted_answer")
+    texts: dict[str, Any] = {p: replaced(text, changes) for p in parts if (text := getattr(row, p))}
+    return attrs.evolve(row, **texts)
+
+
+def carried_over(row: Row, prompt: str) -> Row | None:
+    """The row with this new prompt, and the same edit made to its corrupted one.
+
+    None if the edit touches the words in which the two prompts differ.
+    """
+    if row.corrupted_prompt is None:
+        return attrs.evolve(row, prompt=prompt)
+    base, own, other = (
+        re.findall(r"\w+|\W", text) for text in (row.prompt, prompt, row.corrupted_prompt)
+    )
+    edits = sorted(
+        (start, end, "".join(words[first:last]))
+        for words in (own, other)
+        for kind, start, end, first, last in SequenceMatcher(
+            None, base, words, autojunk=False
+        ).get_opcodes()
+        if kind != "equal"
+    )
+    merged, done = "", 0
+    for start, end, text in edits:
+        if start < done:
+            return None
+        merged, done = merged + "".join(base[done:start]) + text, end
+    return attrs.evolve(row, prompt=prompt, corrupted_prompt=merged + "".join(base[done:]))
+
+
+class BaseStrategy(Generic[OptionsT]):
+    def __init__(self, options: OptionsT, context: Context) -> None:
+        self.options, self.context = options, context
+
+    def draws(self, row: Row) -> random.Random:
+        """Seeded by the row, so that its corruption does not depend on which others are used."""
+        return random.Random(f"{self.context.seed} {row.prompt}")
+
+    def shuffled(self, row: Row, items: Iterable[Any]) -> Iterator[Any]:
+        listed = list(items)
+        self.draws(row).shuffle(listed)
+        return iter(listed)
+
+    def length(self, text: str | None) -> int:
+        return len(
+            self.context.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        )
+
+    def closest_in_length(self, row: Row, candidates: Iterable[Row]) -> Row | None:
+        """The first whose corrupted prompt has as many tokens as the clean one, or the nearest."""
+        wanted, best, least = self.length(row.prompt), None, float("inf")
+        for candidate in itertools.islice(candidates, CANDIDATES_TRIED):
+            if (gap := abs(self.length(candidate.corrupted_prompt) - wanted)) < least:
+                best, least = candidate, gap
+            if not least:
+                break
+        return best
+
+
+def load_pipeline(kind: str, name: str, key: str, **settings: Any) -> Any:
+    import transformers  # slow, and most strategies need no model
+
+    try:
+        return transformers.pipeline(kind, model=name, **settings)
+    except Exception as error:  # the hub, the config and the weights each raise their own
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(
+            f"Cannot load '{name}': {cause} Set corruption.config.{key} to another model"
+        ) from error

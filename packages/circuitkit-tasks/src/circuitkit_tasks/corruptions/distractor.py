@@ -1,0 +1,60 @@
+"""Add a sentence that has no bearing on the answer."""
+
+import re
+
+import attrs
+
+from circuitkit import Row
+from circuitkit_tasks.corruptions.base import BaseStrategy, carried_over, mentions
+from circuitkit_tasks.options import Distractor
+
+NEUTRAL = (
+    "It rained for most of the afternoon.",
+    "The train was a few minutes late.",
+    "Somebody had left a window open.",
+    "Bread is baked in an oven.",
+    "The meeting was moved to another room.",
+    "A clock was ticking in the hall.",
+    "The road had recently been repaired.",
+    "Leaves change colour in autumn.",
+)
+
+
+class DistractorInjectionCorruption(BaseStrategy[Distractor]):
+    def _sentence(self, row: Row) -> str:
+        answers = [text.strip() for text in (row.answer, row.corrupted_answer) if text]
+        if self.options.distractor_source == "task" and not self.options.corpus:
+            for other in self.shuffled(row, self.context.rows[:200]):
+                # Digits continue a number; any other answer is the next word.
+                joined = other.prompt[-1].isdigit() and other.answer[0].isdigit()
+                text = (
+                    other.prompt.strip()
+                    + ("" if joined else " ")
+                    + other.answer.strip().rstrip(".")
+                    + "."
+                )
+                if (
+                    len(text) < 200
+                    and "\n" not in text
+                    and not any(mentions(text, a) for a in answers)
+                ):
+                    return text
+        return self.draws(row).choice(self.options.corpus or NEUTRAL)
+
+    def _distracted(self, row: Row) -> str:
+        """The last sentence leads into the answer, so `after` puts it just before that one."""
+        sentence = " ".join(
+            filter(None, (self.options.connection_phrase.strip(), self._sentence(row)))
+        )
+        breaks = [
+            m.end()
+            for m in re.finditer(r"(?<=\w\w[.?!]) +(?=[A-Z])", row.prompt.partition("\n")[0])
+        ]
+        place = breaks[-1] if breaks and self.options.position == "after" else 0
+        return f"{row.prompt[:place]}{sentence} {row.prompt[place:]}"
+
+    def corrupt(self, row: Row) -> Row | None:
+        return attrs.evolve(row, corrupted_prompt=self._distracted(row))
+
+    def vary(self, row: Row) -> Row | None:
+        return carried_over(row, self._distracted(row))

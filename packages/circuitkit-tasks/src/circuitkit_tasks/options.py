@@ -1,0 +1,81 @@
+"""The keys that the built-in strategies take under `config`, and the tasks under `discovery`."""
+
+from typing import Literal
+
+import attrs
+
+from circuitkit import at_least
+
+
+@attrs.frozen(kw_only=True)
+class EntitySwap:
+    unsupported = ("nlp",)
+
+    entity_types: tuple[str, ...] = ()
+    entity_pool: dict[str, tuple[str, ...]] = attrs.Factory(dict)
+    ner_model: str = "dslim/bert-base-NER"
+    fill_model: str = "google-bert/bert-base-cased"
+    """Proposes replacements when neither the pool nor the data has any."""
+
+
+@attrs.frozen(kw_only=True)
+class TokenSwap:
+    unsupported = ("nlp", "tokenizer")
+
+    pos_tags: tuple[str, ...] = ()
+    positions: tuple[int, ...] = ()
+    """Words to replace, counted from 0, or from -1 at the end. Punctuation is not counted."""
+    vocab: dict[str, tuple[str, ...]] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True)
+class RoleSwap:
+    unsupported = ("nlp",)
+
+
+@attrs.frozen(kw_only=True)
+class Paraphrase:
+    mode: Literal["semantic", "surface"] = "semantic"
+    model_name: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    cache_dir: str | None = None
+    device: str = "cpu"
+    max_length: int = attrs.field(default=150, validator=at_least(1))
+
+
+@attrs.frozen(kw_only=True)
+class Distractor:
+    position: Literal["after", "before"] = "after"
+    distractor_source: Literal["task", "corpus"] = "task"
+    corpus: tuple[str, ...] = ()
+    connection_phrase: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Ioi:
+    counterfactual: Literal["flip", "random_names"] = "flip"
+
+
+@attrs.frozen(kw_only=True)
+class FromHub:
+    dataset_id: str | None = None
+    """A mirror or a local folder with the same layout."""
+
+
+@attrs.frozen(kw_only=True)
+class Mmlu(FromHub):
+    subjects: tuple[str, ...] = ()
+    samples_per_subject: int | None = attrs.field(default=None, validator=at_least(1))
+
+
+@attrs.frozen(kw_only=True)
+class Wmdp(FromHub):
+    configs: tuple[Literal["wmdp-bio", "wmdp-chem", "wmdp-cyber"], ...] = (
+        "wmdp-bio",
+        "wmdp-chem",
+        "wmdp-cyber",
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Glue(FromHub):
+    glue_task: Literal["sst2", "mrpc", "qqp", "rte", "cola"] = "sst2"
