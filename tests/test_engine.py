@@ -11,7 +11,7 @@ from circuitkit import Experiment, InputError, Point, discover_circuit
 from circuitkit.engine import edge_scores
 from circuitkit.engine.checks import check_family
 from circuitkit.engine.model import Model
-from circuitkit_algos.eap import eap, eap_ig
+from circuitkit_algos.discovery.eap import eap, eap_ig
 from circuitkit_algos.options import Integration
 from circuitkit_tasks import metrics
 
@@ -98,10 +98,19 @@ def test_shortcuts_under_hard_masks_change_nothing(family, level):
     masks = [(random(size) < density).float() for density in (0.1, 0.3, 0.9)]
     for group in range(len(groups)):  # restarts at each layer, and skips each site
         masks.append(torch.cat([torch.full((n,), float(i != group)) for i, n in enumerate(groups)]))
-    masks = torch.stack(masks)
+    masks += [1 - torch.eye(size)[index] for index in (size // 7, size // 2, size - 1)]
+    late = (torch.arange(size) < size // 2) | (random(size) < 0.1)
+    masks = torch.stack(
+        [
+            late.float(),
+            late.float() * random(size).gt(0.5).logical_or(torch.arange(size) < size // 2),
+            *masks,
+        ]
+    )
     expected = measure(setup, masks.clone().requires_grad_())
     assert_close(measure(setup, masks), expected)
-    assert_close(measure(setup, masks[-2:]), expected[-2:])
+    for part in (slice(2), slice(-2, None)):
+        assert_close(measure(setup, masks[part]), expected[part])
     assert_close(torch.cat([measure(setup, mask[None]) for mask in masks]), expected)
 
 

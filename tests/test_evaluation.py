@@ -210,11 +210,10 @@ def test_robustness_and_generalization_judge_the_same_circuit_elsewhere(able, tm
         target_task=by_hand,
     )
     expected = evaluate_circuit(circuit, task=by_hand, pillars="patching").patching_score
-    for found in (report.robustness["distractor"], report.generalization):
-        assert (
-            found["faithfulness"]["value"] == pytest.approx(expected, abs=1e-4)
-            and found["rows"] == 24
-        )
+    assert report.generalization["faithfulness"]["value"] == pytest.approx(expected, abs=1e-4)
+    varied = report.robustness["distractor"]
+    assert varied["rows"] + varied["rows_dropped"] == 24
+    assert varied["faithfulness"]["value"] == pytest.approx(expected, abs=0.05)
     assert report.robustness["role_swap"] is None
     with pytest.raises(InputError, match="Unknown corruption strategy"):
         evaluate_circuit(circuit, pillars="robustness", variants="typo")

@@ -135,3 +135,11 @@ def test_answers_with_no_leading_space_come_out_right_either_way():
         assert discover("gpt2", algorithm="eap", task=task).provenance.examples[0]["answer"] == [
             answer
         ]
+
+
+def test_exact_patching_matches_the_reference():
+    expected = reference("gpt2_ioi_nodes.csv", "exact_first_16_rows")
+    scores = discover(
+        "gpt2", "float32", algorithm="eap-exact", data_params={"num_examples": 16, "shuffle": False}
+    ).scores
+    assert_close([scores[name] for name in expected], list(expected.values()), 1e-3)

@@ -94,3 +94,12 @@ def test_report_does_not_show_another_circuits_evaluation(able):
         evaluate_circuit(replaced).findings["Faithfulness, the rest patched"]
         in Path("c_report.html").read_text()
     )
+
+
+def test_scores_by_position_are_stored_and_shown(able, browser):
+    circuit = able(discovery__algorithm="peap")
+    cli("report", circuit.artifact_path, "--no-evaluate", "-o", "page.html")
+    browser.get(Path("page.html").resolve().as_uri())
+    (shown,) = plotted(browser, "table-0")
+    assert shown["z"][shown["y"].index("input")] == circuit.tables[0].values[0].tolist()
+    assert "differing → last" in plotted(browser, "table-1")[0]["x"]

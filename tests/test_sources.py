@@ -150,3 +150,12 @@ def test_an_answer_that_could_be_an_index_or_a_number_is_not_guessed(tmp_path):
         posed(tmp_path, record, schema)
     assert posed(tmp_path, record, schema, answer_format="index").answer == " B"
     assert posed(tmp_path, [record, record | {"a": 0}], schema).answer == " B"
+
+
+def test_a_gap_among_the_options_does_not_move_the_answer(tmp_path):
+    whole = {"q": "Sky?", "a": "B", "x": "red", "y": "blue", "z": ""}
+    schema = {"prompt": "q", "answer": "a", "choices": ["x", "y", "z"]}
+    assert posed(tmp_path, whole, schema).prompt.endswith("B. blue\nAnswer:")
+    assert posed(tmp_path, [whole | {"x": "", "z": "red"}, whole], schema).answer == ""
+    with pytest.raises(InputError, match=r"must hold \{choices"):
+        posed(tmp_path, whole, schema, prompt_template="Q: {prompt}")

@@ -5,7 +5,7 @@ import functools
 import pytest
 import transformers
 
-from circuitkit import Context, InputError, Row, strategy
+from circuitkit import Context, InputError, Row, multiple_choice, strategy
 from circuitkit.data.corrupting import Corrupter
 from circuitkit_tasks.corruptions.paraphrase import is_faithful
 
@@ -121,3 +121,15 @@ def test_a_column_wins_over_a_strategy_and_unchanged_rows_are_named(discover, tm
     rows = [*ROWS[:9:3], ["It is", " Rome"]]
     found = discover(write_task(tmp_path, rows, COLUMNS[:2], corruption={"strategy": "token_swap"}))
     assert any("could not change (line 5)" in note for note in found.provenance.notes)
+
+
+@pytest.mark.parametrize("name", ["token_swap", "role_swap"])
+def test_option_letters_and_cues_are_not_words_to_swap(name):
+    row = multiple_choice("Question: The dog chased the cat. Who ran?", ["the dog", "the cat"], 1)
+    changed = corrupter(name, [row]).corrupt(Row(row.prompt, row.answer))
+    assert [line[:2] for line in changed.corrupted_prompt.splitlines()] == ["Qu", "A.", "B.", "An"]
+
+
+def test_the_counterpart_of_an_answer_is_the_other_side_of_its_verb():
+    row = Row("The lawyer questioned the witness. The person questioned was the", " witness")
+    assert corrupter("role_swap").corrupt(row).corrupted_answer == " lawyer"

@@ -1,29 +1,115 @@
 """The built-in algorithms, pillars, pruning and export, listed without importing torch."""
 
+from typing import Any
+
 from circuitkit import Algorithm, Application, Exporter, Pillar, hookimpl
 from circuitkit_algos import options
 
 
 @hookimpl
 def circuitkit_algorithms() -> list[Algorithm]:
+    home = "circuitkit_algos.discovery"
+    paired: dict[str, Any] = {
+        "interventions": ("patching",),
+        "needs_pairs": True,
+        "gradients": "path",
+    }
     return [
         Algorithm(
             "eap",
-            "circuitkit_algos.eap:eap",
+            f"{home}.eap:eap",
             summary="Attribution patching: one gradient, on the clean run",
             aliases=("nap",),
             gradients="clean",
         ),
         Algorithm(
             "eap-ig",
-            "circuitkit_algos.eap:eap_ig",
+            f"{home}.eap:eap_ig",
             summary="Attribution patching with gradients integrated over the input",
             aliases=("nap-ig-inputs", "eap-ig-inputs"),
             options=options.Integration,
-            interventions=("patching",),
-            needs_pairs=True,
+            **paired,
+        ),
+        Algorithm(
+            "eap-ig-activations",
+            f"{home}.eap:eap_ig_activations",
+            summary="Gradients integrated over each site's own output",
+            aliases=("nap-ig-activations",),
+            options=options.Integration,
             gradients="path",
         ),
+        Algorithm(
+            "eap-clean-corrupted",
+            f"{home}.eap:eap_clean_corrupted",
+            summary="The mean of the clean and the corrupted gradient",
+            **paired,
+        ),
+        Algorithm("eap-exact", f"{home}.exact:eap_exact", summary="Ablate each component alone"),
+        Algorithm(
+            "atp-gd",
+            f"{home}.atp_gd:atp_gd",
+            summary="Attribution patching with each block's gradient dropped in turn",
+            gradients="clean",
+        ),
+        Algorithm(
+            "eap-gp",
+            f"{home}.eap_gp:eap_gp",
+            summary="Gradients along a path that follows the logits",
+            options=options.GradPath,
+            **paired,
+        ),
+        Algorithm(
+            "relp",
+            f"{home}.backward_rules:relp",
+            summary="Relevance patching",
+            options=options.Relp,
+            gradients="clean",
+        ),
+        Algorithm(
+            "gim",
+            f"{home}.backward_rules:gim",
+            summary="Gradient interaction modifications",
+            options=options.Gim,
+            gradients="clean",
+        ),
+        Algorithm(
+            "peap",
+            f"{home}.peap:peap",
+            summary="Attribution patching by position",
+            options=options.Peap,
+            gradients="clean",
+        ),
+        Algorithm(
+            "eap-ifr",
+            f"{home}.ifr:eap_ifr",
+            summary="Information flow routes",
+            levels=("node", "edge"),
+            ablates=False,
+        ),
+        Algorithm(
+            "acdc",
+            f"{home}.acdc:acdc",
+            summary="Greedy removal under a threshold",
+            options=options.Acdc,
+            levels=("node", "edge"),
+        ),
+        Algorithm(
+            "ibcircuit",
+            f"{home}.ibcircuit:ibcircuit",
+            summary="Learned information bottlenecks",
+            options=options.Ibcircuit,
+            levels=("node", "neuron"),
+            ablates=False,
+        ),
+        Algorithm(
+            "cdt",
+            f"{home}.cdt:cdt",
+            summary="Contextual decomposition",
+            options=options.Cdt,
+            levels=("node",),
+            ablates=False,
+        ),
+        Algorithm("random", f"{home}.chance:random", summary="A random ranking", ablates=False),
     ]
 
 

@@ -25,6 +25,67 @@ class Integration:
 
 
 @attrs.frozen(kw_only=True)
+class GradPath:
+    ig_steps: int = attrs.field(default=5, validator=[at_least(1), attrs.validators.le(200)])
+    step_size: float = attrs.field(default=1.0, validator=at_least(0))
+
+
+@attrs.frozen(kw_only=True)
+class Relp:
+    attention_rule: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Gim:
+    temperature: float = attrs.field(default=2.0, validator=at_least(0.01))
+
+
+@attrs.frozen(kw_only=True)
+class Peap:
+    positions: Literal["auto", "tokens", "spans"] = "auto"
+    reduction: Literal["sum", "magnitude"] = "sum"
+
+
+@attrs.frozen(kw_only=True)
+class Acdc:
+    threshold: float = attrs.field(default=0.002, validator=attrs.validators.gt(0))
+    tao_bases: tuple[float, ...] = attrs.field(
+        default=(), validator=attrs.validators.deep_iterable(attrs.validators.gt(0))
+    )
+    tao_exps: tuple[float, ...] = ()
+    """With either of these two, every base × 10^exp is run in place of `threshold`."""
+    faithfulness_target: Literal["kl_div", "mse"] = "kl_div"
+    sample_size: int = attrs.field(default=8, validator=at_least(1))
+    speculation: int = attrs.field(default=16, validator=at_least(1))
+    """The most edges tried in one pass. It changes no result."""
+
+    @property
+    def thresholds(self) -> list[float]:
+        if not (self.tao_bases or self.tao_exps):
+            return [self.threshold]
+        return sorted(
+            {b * 10**e for b in self.tao_bases or (1, 5) for e in self.tao_exps or range(-5, -1)}
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Ibcircuit:
+    num_epochs: int = attrs.field(default=200, validator=at_least(1))
+    learning_rate: float = attrs.field(default=0.1, validator=attrs.validators.gt(0))
+    alpha: float = attrs.field(default=1.0, validator=at_least(0))
+    beta: float = attrs.field(default=1.0, validator=at_least(0))
+    alpha_loss: Literal["kl", "ce"] = "kl"
+    scope: Literal["heads", "mlp", "both"] = "both"
+    mask_type: Literal["sigmoid"] = "sigmoid"
+    sample_size: int = attrs.field(default=24, validator=at_least(2))
+
+
+@attrs.frozen(kw_only=True)
+class Cdt:
+    sample_size: int = attrs.field(default=16, validator=at_least(2))
+
+
+@attrs.frozen(kw_only=True)
 class Ablation:
     eval_intervention: Literal["zero", "mean", "mean-positional"] = "zero"
 

@@ -54,6 +54,7 @@ class _TerminalMonitor(Monitor):
         self.bars.console.print(f"Note: {text}", soft_wrap=True)
 
     def progress(self, stage: str, fraction: float) -> None:
+        super().progress(stage, fraction)
         if stage not in self.stages:
             self.stages[stage] = self.bars.add_task(stage, total=1)
         self.bars.update(self.stages[stage], completed=fraction)

@@ -6,7 +6,7 @@ from typing import Any
 import rich_click as click
 
 from circuitkit import InputError, __version__
-from circuitkit_cli import data, discover, evaluate, inspect, run
+from circuitkit_cli import compare, data, discover, evaluate, inspect, run
 
 
 class _Commands(click.RichGroup):
@@ -33,6 +33,7 @@ for command in (
     *discover.COMMANDS,
     *evaluate.COMMANDS,
     *run.COMMANDS,
+    *compare.COMMANDS,
     *data.COMMANDS,
     *inspect.COMMANDS,
 ):

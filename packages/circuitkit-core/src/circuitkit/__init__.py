@@ -32,12 +32,16 @@ from circuitkit.tasks import get_task, list_tasks, register_task
 
 if TYPE_CHECKING:
     from circuitkit.applying import Job, Outcome
-    from circuitkit.circuit import Circuit
+    from circuitkit.circuit import Circuit, Scores, Table
     from circuitkit.discovery import discover_circuit
-    from circuitkit.engine.batch import Batch, Point
+    from circuitkit.engine.attention import Attention
+    from circuitkit.engine.batch import Batch
     from circuitkit.engine.block import Block
     from circuitkit.engine.experiment import Experiment
+    from circuitkit.engine.gradients import Point
     from circuitkit.engine.model import Model
+    from circuitkit.engine.norm import Norm
+    from circuitkit.engine.overrides import Overrides
     from circuitkit.engine.products import product
     from circuitkit.engine.readout import Readout
     from circuitkit.engine.walk import Walk
@@ -50,9 +54,13 @@ if TYPE_CHECKING:
 
 _LAZY = {
     "applying": ("Job", "Outcome"),
-    "circuit": ("Circuit",),
+    "circuit": ("Circuit", "Scores", "Table"),
     "discovery": ("discover_circuit",),
-    "engine.batch": ("Batch", "Point"),
+    "engine.attention": ("Attention",),
+    "engine.batch": ("Batch",),
+    "engine.gradients": ("Point",),
+    "engine.norm": ("Norm",),
+    "engine.overrides": ("Overrides",),
     "engine.block": ("Block",),
     "engine.experiment": ("Experiment",),
     "engine.model": ("Model",),
@@ -70,6 +78,7 @@ _LAZY = {
 __all__ = [
     "Algorithm",
     "Application",
+    "Attention",
     "Batch",
     "Block",
     "Circuit",
@@ -89,7 +98,9 @@ __all__ = [
     "Model",
     "Monitor",
     "NamedTask",
+    "Norm",
     "Outcome",
+    "Overrides",
     "Pillar",
     "Pipeline",
     "Point",
@@ -99,8 +110,10 @@ __all__ = [
     "Report",
     "Request",
     "Row",
+    "Scores",
     "Source",
     "Strategy",
+    "Table",
     "Target",
     "Task",
     "Walk",

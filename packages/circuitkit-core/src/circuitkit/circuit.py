@@ -47,6 +47,27 @@ class Provenance:
     versions: dict[str, str] = attrs.Factory(dict)
 
 
+@attrs.frozen(eq=False)
+class Table:
+    """Finer scores than the circuit's own, stored with it and shown in its report."""
+
+    title: str
+    columns: list[str]
+    values: Tensor
+    """[row, column]"""
+    rows: list[str] | None = None
+    """By default, the graph's components."""
+
+
+@attrs.frozen(eq=False)
+class Scores:
+    """What an algorithm returns when a tensor is not enough."""
+
+    values: Tensor
+    tables: tuple[Table, ...] = ()
+    priority: Tensor | None = None
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Circuit:
     graph: Graph
@@ -58,7 +79,16 @@ class Circuit:
     provenance: Provenance
     unscored: tuple[int, ...] = ()
     """Components that an imported file gave no score. They are always kept, and never counted."""
+    priority: Tensor | None = None
+    """[component] What to select by, where scores cannot be compared across the graph."""
+    tables: tuple[Table, ...] = ()
     artifact_path: Path | None = None
+
+    def ranking(self, signed: bool = False) -> Tensor:
+        """[component] Larger is kept sooner."""
+        if self.priority is not None:
+            return self.priority
+        return self.values if signed else self.values.abs()
 
     @property
     def fingerprint(self) -> str:
@@ -114,7 +144,7 @@ class Circuit:
         return self.graph.names(self.mask & ~self.graph.without_dead_ends(self.mask))
 
     def _strongest_first(self) -> Tensor:
-        return self.values.abs().argsort(stable=True).flip(0)
+        return self.ranking().argsort(stable=True).flip(0)
 
     def top(self, k: int = 10) -> dict[str, float]:
         """The `k` components with the largest magnitudes, and their signed scores."""
@@ -131,13 +161,13 @@ class Circuit:
         pruning = checked(
             PruningConfig, target_sparsity=sparsity, scope=scope or self.pruning.scope
         )
-        mask = self.graph.select(self.values, pruning.target_sparsity, pruning.scope)
+        mask = self.graph.select(self.ranking(), pruning.target_sparsity, pruning.scope)
         mask[list(self.unscored)] = True
         return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
 
     def keep_top(self, count: int, signed: bool = False) -> "Circuit":
         """The `count` strongest components of any kind, as MIB's curve selects them."""
-        ranking = (self.values if signed else self.values.abs()).clone()
+        ranking = self.ranking(signed).clone()
         ranking[list(self.unscored)] = torch.inf
         mask = ranking.argsort(descending=True, stable=True).argsort() < count + len(self.unscored)
         pruning = PruningConfig(target_sparsity=round(1 - float(mask.float().mean()), 4))

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+import attrs
 import torch
-from torch import Tensor
 
 from circuitkit import __version__
-from circuitkit.circuit import Circuit, Provenance
+from circuitkit.checkpoint import Checkpoint
+from circuitkit.circuit import Circuit, Provenance, Scores
 from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
 from circuitkit.config.document import plain
 from circuitkit.data.example import Example
@@ -30,7 +31,7 @@ POSING = ("chat_template_mode", "prepend_bos", "reply_prefix", "metric")
 
 def draw_rows(request: Discovery, model: Model, monitor: Monitor) -> Sample:
     data, seed = request.settings.data_params, request.settings.seed
-    return prepare(request.task, model, data.num_examples, monitor, seed=seed, shuffle=data.shuffle)
+    return prepare(request.task, model, request.rows, monitor, seed=seed, shuffle=data.shuffle)
 
 
 def set_up(
@@ -50,9 +51,11 @@ def set_up(
     )
 
 
-def score_components(request: Discovery, experiment: Experiment) -> Tensor:
+def score_components(request: Discovery, experiment: Experiment) -> Scores:
     name, graph = request.algorithm.name, experiment.graph
-    scores = torch.as_tensor(request.algorithm.load()(experiment, request.options))
+    result = request.algorithm.load()(experiment, request.options)
+    result = result if isinstance(result, Scores) else Scores(torch.as_tensor(result))
+    scores = result.values
     if scores.shape != (graph.size,):
         raise InputError(
             f"The algorithm '{name}' returned scores of shape {tuple(scores.shape)} for "
@@ -73,18 +76,28 @@ def score_components(request: Discovery, experiment: Experiment) -> Tensor:
             f"'{name}' gave every component a score of zero, so nothing was saved. Check that the "
             f"metric '{request.task.metric}' responds to the prompts under these settings."
         )
-    return scores.detach().float().cpu().clone()
+    tables = tuple(attrs.evolve(table, values=table.values.cpu()) for table in result.tables)
+    return Scores(scores.detach().float().cpu().clone(), tables, result.priority)
 
 
 @own_modes()
 def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
-    """Run a checked request on a loaded model. Writes nothing."""
+    """Run a checked request on a loaded model."""
     for note in request.notes:
         monitor.note(note)
     sample = draw_rows(request, model, monitor)
     experiment = set_up(request, model, sample.examples, monitor)
     settle_precision(experiment)
+    inputs = (
+        model.fingerprint,
+        model.precision,
+        sample.fingerprint,
+        request.resolved()["discovery"],
+    )
+    checkpoint = Checkpoint(request.output_path.with_suffix(".partial"), repr(inputs), monitor)
+    experiment = experiment.but(checkpoint=checkpoint)
     scores = score_components(request, experiment)
+    checkpoint.discard()
     performance = measure_performance(experiment, request.task.metric, sample.encoder.chat)
     libraries = {name: version(name) for name in ("torch", "transformers", "nnsight")}
     provenance = Provenance(
@@ -104,8 +117,17 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
         versions={"circuitkit": __version__, **libraries},
     )
     graph, pruning = experiment.graph, request.pruning
-    mask = graph.select(scores, pruning.target_sparsity, pruning.scope)
-    return Circuit(graph=graph, values=scores, mask=mask, pruning=pruning, provenance=provenance)
+    whole = torch.ones(graph.size, dtype=torch.bool)
+    circuit = Circuit(
+        graph=graph,
+        values=scores.values,
+        mask=whole,
+        pruning=pruning,
+        provenance=provenance,
+        priority=scores.priority,
+        tables=scores.tables,
+    )
+    return circuit.select(pruning.target_sparsity)
 
 
 def discover_circuit(

@@ -1,6 +1,7 @@
 """What a pillar is given, and what it returns."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit.circuit import Circuit
+from circuitkit.circuit import Circuit, Scores
 from circuitkit.config.discovery import Discovery
 from circuitkit.data.corrupting import Corrupter
 from circuitkit.data.preparing import Sample, prepare
@@ -184,6 +185,9 @@ class Evaluation:
         task = attrs.evolve(task, rows=task.test_rows or task.rows)
         seen = frozenset(self.circuit.provenance.row_keys)
         sample = prepare(task, own.model, len(own.examples), quiet, seed=own.seed, exclude=seen)
+        for note in quiet.notes if task.name != self.task.name else ():
+            if note not in own.monitor.notes:
+                own.monitor.note(f"For {task.name}: {note}")
         experiment = own.but(
             examples=sample.examples, metric=registry().find(Metric, task.metric).load()
         )
@@ -207,15 +211,28 @@ class Evaluation:
             corruption=None,
         )
 
+    def where(self, chosen: Tensor) -> "Evaluation":
+        """On the [example]s that are chosen."""
+        rows = list(itertools.compress(self.sample.rows, chosen.tolist()))
+        examples = list(itertools.compress(self.sample.examples, chosen.tolist()))
+        sample = attrs.evolve(self.sample, rows=rows, examples=examples)
+        measured = {key: values[chosen] for key, values in self._measured.items()}
+        return attrs.evolve(
+            self,
+            sample=sample,
+            experiment=self.experiment.but(examples=examples),
+            measured=measured,
+        )
+
     @property
     def has_signal(self) -> bool:
         return gap_problem(self.full - self.empty) is None
 
-    def rediscover(self, runs: int) -> tuple[list[Tensor], int]:
+    def rediscover(self, runs: int) -> tuple[list[Scores], int]:
         """Scores from `runs` sets of rows that have none in common, and the rows in each set."""
         request, monitor = self.discovery(), self.experiment.monitor
         settings, model = request.settings, self.experiment.model
-        wanted = runs * settings.data_params.num_examples
+        wanted = runs * request.rows
         sample = prepare(request.task, model, wanted, Monitor(quiet=True), seed=settings.seed + 1)
         size = len(sample.examples) // runs
         if not size:

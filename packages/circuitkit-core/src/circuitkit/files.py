@@ -1,7 +1,9 @@
 """Read and write result files. A failed or interrupted run leaves the earlier ones whole."""
 
 import contextlib
+import csv
 import gzip
+import io
 import json
 import os
 import tempfile
@@ -74,3 +76,16 @@ def read_json(path: Path) -> Any:
 def shareable(name: str) -> str:
     """A local path without the folders above it, for files that are made to be passed on."""
     return Path(name).name if Path(name).is_absolute() else name
+
+
+def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            for cell in row
+        ]
+        for row in rows
+    )
+    return text.getvalue().encode()

@@ -74,6 +74,13 @@ class Graph:
         return torch.tensor([name.startswith("M") for name in self.sources])
 
     @cached_property
+    def site_of_source(self) -> Tensor:
+        """[source]"""
+        return torch.repeat_interleave(
+            torch.tensor([1, *[self.shape.heads, 1] * self.shape.layers])
+        )
+
+    @cached_property
     def fan_in(self) -> list[tuple[int, int]]:
         """(destinations, sources that they read) for each layer's heads, its MLP, and logits."""
         heads, groups = self.shape.heads, []

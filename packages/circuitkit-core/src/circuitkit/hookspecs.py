@@ -54,7 +54,7 @@ class Provider(Offer):
 
 @attrs.frozen(kw_only=True)
 class Algorithm(Provider):
-    """Target: `(experiment, options) -> Tensor`, one score for each component of the graph."""
+    """Target: `(experiment, options) -> Tensor | Scores`, a score for each component."""
 
     hook = "circuitkit_algorithms"
     noun = "algorithm"
@@ -63,10 +63,13 @@ class Algorithm(Provider):
     interventions: tuple[Intervention, ...] = get_args(Intervention)
     needs_pairs: bool = False
     """Whether it needs corrupted prompts even when the intervention does not."""
+    ablates: bool = True
+    """Whether it uses the intervention at all."""
     gradients: Literal["none", "clean", "path"] = "none"
     """Where it differentiates the metric: nowhere, on the clean run alone, or elsewhere too.
 
-    A property of this name on the options overrides it.
+    A property of this name on the options overrides it. Likewise, a `sample_size` there caps the
+    rows that the algorithm is given.
     """
 
 

@@ -1,6 +1,8 @@
 """Where a run sends its notes and progress."""
 
 import logging
+import math
+import time
 
 logger = logging.getLogger("circuitkit")
 
@@ -10,6 +12,7 @@ class Monitor:
 
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
+        self._started: dict[str, tuple[float, float]] = {}
         self.notes: list[str] = []
 
     def note(self, text: str) -> None:
@@ -23,4 +26,10 @@ class Monitor:
         logger.warning(text)
 
     def progress(self, stage: str, fraction: float) -> None:
-        """Called as `stage` goes from 0 to 1."""
+        """Called as `stage` goes from 0 to 1. Says once how long a long one will take."""
+        start, began_at = self._started.setdefault(stage, (time.monotonic(), fraction))
+        elapsed = time.monotonic() - start
+        if elapsed > 10 and fraction > began_at:
+            self._started[stage] = math.inf, fraction
+            if (left := elapsed * (1 - fraction) / (fraction - began_at)) > 60 and not self.quiet:
+                self.show(f"{stage}: about {left / 60:,.0f} min to go.")

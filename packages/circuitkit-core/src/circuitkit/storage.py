@@ -7,7 +7,7 @@ from typing import Any, get_args
 import attrs
 import cattrs
 
-from circuitkit.circuit import Circuit, Provenance
+from circuitkit.circuit import Circuit, Provenance, Table
 from circuitkit.config.discovery import PruningConfig
 from circuitkit.config.document import plain
 from circuitkit.errors import InputError, first_line
@@ -54,6 +54,8 @@ def save_circuit(circuit: Circuit, path: Path) -> None:
         "scores": circuit.values,
         "kept": circuit.mask,
         "unscored": list(circuit.unscored),
+        "priority": circuit.priority,
+        "tables": [attrs.asdict(table, recurse=False) for table in circuit.tables],
         "pruning": plain(circuit.pruning),
         "provenance": plain(circuit.provenance),
     }
@@ -76,6 +78,8 @@ def _restore(stored: dict[str, Any]) -> Circuit:
         graph=graph,
         values=values.float(),
         mask=mask.bool(),
+        priority=None if stored["priority"] is None else stored["priority"].view_as(values),
+        tables=tuple(Table(**table) for table in stored["tables"]),
         unscored=tuple(range(graph.size)[index] for index in stored["unscored"]),
         pruning=cattrs.structure(stored["pruning"], PruningConfig),
         provenance=cattrs.structure(stored["provenance"], Provenance),

@@ -44,7 +44,7 @@ def _smallest(
 
     while high - low > max(1, SEARCH_RESOLUTION * high):
         middle = (low + high) // 2
-        low, high = (low, middle) if at(middle)[0] >= target else (middle, high)
+        low, high = (low, middle) if at(middle)[0] >= target - 1e-9 else (middle, high)
     return high, Estimate.of(at(high))
 
 
@@ -59,13 +59,16 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
             "random."
         )
     sizes = [evaluation.size_at(fraction) for fraction in FRACTIONS]
-    rankings = {"absolute": scores.abs(), "signed": scores}
+    rankings = {
+        "absolute": evaluation.circuit.ranking(),
+        "signed": evaluation.circuit.ranking(signed=True),
+    }
     details: dict[str, Any] = {"fractions": FRACTIONS, "sizes": sizes, "random": None}
     curves, crossing = {}, {}
     for name, ranking in rankings.items():
         curves[name], kept = ranking_curve(evaluation, ranking)
         details[name] = _described(curves[name]) | {"kept": kept}
-        crossing[name] = int((curves[name][:, 0] >= target).nonzero()[0])
+        crossing[name] = int((curves[name][:, 0] >= target - 1e-9).nonzero()[0])
     cpr, cmd = (
         Estimate.of(area(curves["signed"])),
         Estimate.of(area((1 - curves["absolute"]).abs())),

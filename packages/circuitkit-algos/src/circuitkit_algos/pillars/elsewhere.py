@@ -5,6 +5,9 @@ from typing import Any
 from circuitkit import Estimate, Evaluation, Finding
 from circuitkit_algos.options import Generalization, Robustness
 
+LEAST_EFFECT = 0.05
+"""A varied row counts if the model's effect on it is over this share of its usual effect."""
+
 
 def _compare(own: Evaluation, other: Evaluation) -> tuple[dict[str, Any], str]:
     """Faithfulness there, and the circuit's raw metric there against here."""
@@ -32,15 +35,18 @@ def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
     lines = {}
     for strategy in options.strategies():
         name, label = strategy.name, f"Faithfulness under {strategy.name}"
-        if task := evaluation.varied(strategy):
-            results[name], lines[label] = _compare(
-                evaluation, evaluation.on(task, f"Evaluating {name}")
-            )
-        else:
-            results[name], lines[label] = (
-                None,
-                "not measured: it can vary no row and keep its answer known",
-            )
+        results[name], lines[label] = None, "not measured: it leaves no row with a valid answer"
+        if (task := evaluation.varied(strategy)) is None:
+            continue
+        varied = evaluation.on(task, f"Evaluating {name}")
+        # A change can make the answer false, and the model then loses or reverses its effect.
+        holds = (
+            varied.full - varied.empty > LEAST_EFFECT * (evaluation.full - evaluation.empty).mean()
+        )
+        if holds.any():
+            results[name], lines[label] = _compare(evaluation, varied.where(holds))
+            results[name]["rows_dropped"] = dropped = int((~holds).sum())
+            lines[label] += f"; {dropped} dropped" * bool(dropped)
     return Finding({"robustness": results}, lines)
 
 

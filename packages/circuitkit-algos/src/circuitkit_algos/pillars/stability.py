@@ -27,11 +27,14 @@ def stability(evaluation: Evaluation, options: Stability) -> Finding:
     graph, selectable = circuit.graph, evaluation.selectable
     # What is always kept would count as agreement.
     kept = [
-        attrs.evolve(circuit, values=run).select(circuit.pruning.target_sparsity).mask & selectable
+        attrs.evolve(circuit, values=run.values, priority=run.priority)
+        .select(circuit.pruning.target_sparsity)
+        .mask
+        & selectable
         for run in scores
     ]
     share = float(kept[0].sum() / selectable.sum())
-    correlations = torch.stack([ranks(run.abs()) for run in scores]).corrcoef().nan_to_num()
+    correlations = torch.stack([ranks(run.values.abs()) for run in scores]).corrcoef().nan_to_num()
     pairs = list(itertools.combinations(range(runs), 2))
     overlaps = [(int((kept[a] & kept[b]).sum()), int((kept[a] | kept[b]).sum())) for a, b in pairs]
     spearman = _spread([float(correlations[pair]) for pair in pairs])

@@ -6,14 +6,29 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from circuitkit import Circuit, Report
+from circuitkit import Circuit, Report, Table
 from circuitkit.files import shareable
 from circuitkit_cli.display import describe_performance
 
 MAX_EDGES = 1000
 """More than this cannot be told apart in one picture."""
+TABLE_ROWS, TABLE_COLUMNS = 24, 40
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+
+
+def _table_data(circuit: Circuit, table: Table) -> dict[str, Any]:
+    """Its strongest rows, and of those the strongest columns in their own order."""
+    rows = table.values.abs().amax(1).argsort(descending=True, stable=True)[:TABLE_ROWS]
+    strength = table.values[rows].abs().amax(0)
+    columns = strength.argsort(descending=True, stable=True)[:TABLE_COLUMNS].sort().values
+    if len(strength) > 8:
+        columns = columns[strength[columns] > 0]
+    return {
+        "rows": [table.rows[i] for i in rows] if table.rows else circuit.graph.names(rows),
+        "columns": [table.columns[i] for i in columns],
+        "values": table.values[rows][:, columns].tolist(),
+    }
 
 
 def _plot_data(circuit: Circuit, report: Report | None) -> dict[str, Any]:
@@ -44,7 +59,7 @@ def _plot_data(circuit: Circuit, report: Report | None) -> dict[str, Any]:
     ]
     edges = None
     if graph.level == "edge":
-        order = circuit.values.abs().argsort(descending=True, stable=True)
+        order = circuit.ranking().argsort(descending=True, stable=True)
         order = order[(circuit.mask[order]) | (circuit.values[order] != 0)][:MAX_EDGES]
         edges = list(
             zip(
@@ -61,6 +76,7 @@ def _plot_data(circuit: Circuit, report: Report | None) -> dict[str, Any]:
         "nodes": nodes,
         "edges": edges,
         "kept": int(circuit.mask.sum()),
+        "tables": [_table_data(circuit, table) for table in circuit.tables],
         "curve": report and report.get("curve"),
     }
 

@@ -121,6 +121,17 @@ function drawCurve(curve) {
   }, CONFIG);
 }
 
+function drawTable({ rows, columns, values }, index) {
+  const plain = (labels) => labels.map((label) => label.replace(/&/g, "&amp;").replace(/</g, "&lt;"));
+  Plotly.newPlot(`table-${index}`, [{
+    type: "heatmap", x: plain(columns), y: plain(rows), z: values, colorscale: SCALE, zmid: 0, xgap: 1, ygap: 1,
+    colorbar: { thickness: 12, outlinewidth: 0 }, hovertemplate: "%{y}<br>%{x}: %{z:.3g}<extra></extra>",
+  }], {
+    height: 560, margin: { r: 5, t: 28 },
+    xaxis: { type: "category", automargin: true }, yaxis: { type: "category", autorange: "reversed", automargin: true, dtick: 1 },
+  }, CONFIG);
+}
+
 data.edges &&= data.edges.map(([name, score, kept]) => {
   const [, from, to, port] = name.match(/^(.+)->([^<]+)(?:<(.)>)?$/);
   return { from, to, port, score, kept };
@@ -132,3 +143,4 @@ slider.addEventListener("input", () => drawGraph(Number(slider.value)));
 drawGraph(Number(slider.value));
 drawHeatmap();
 if (data.curve) drawCurve(data.curve);
+data.tables.forEach(drawTable);

@@ -99,6 +99,11 @@ class Discovery:
     output_path: Path
     notes: tuple[str, ...]
 
+    @property
+    def rows(self) -> int:
+        asked = self.settings.data_params.num_examples
+        return min(asked, getattr(self.options, "sample_size", asked))
+
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in, which gives this same request when read."""
         return {
@@ -133,9 +138,11 @@ def _check_together(
         if (value := getattr(settings, key)) not in offered:
             choices = ", ".join(offered)
             document.fault(("discovery", key), f"'{name}' has no '{value}'; choose from: {choices}")
-    if (algorithm.needs_pairs or settings.intervention == "patching") and not (
-        task.paired or task.corruption
-    ):
+    if settings.granularity == "coordinate" and not algorithm.ablates:
+        document.fault(("discovery", "mlp_hook"), f"'{name}' has no 'mlp_out'; use post_act")
+    if (
+        algorithm.needs_pairs or (algorithm.ablates and settings.intervention == "patching")
+    ) and not (task.paired or task.corruption):
         way_out = "" if algorithm.needs_pairs else ", or set discovery.intervention to zero or mean"
         document.fault(
             ("discovery", "task"),

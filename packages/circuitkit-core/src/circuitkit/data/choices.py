@@ -1,8 +1,10 @@
 """The one way that a multiple-choice question is posed and corrupted."""
 
 import ast
+import contextlib
 import json
 import random
+import re
 import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -26,17 +28,29 @@ def pose(question: str, options: Sequence[str]) -> str:
     return f"{question.strip()}\n{lettered(options)}\nAnswer:"
 
 
+def _is_movable(option: str) -> bool:
+    return not re.search(r"\b(?i:above|below)\b|\b[A-E],? (?:and|or) [A-E]\b", option)
+
+
 def multiple_choice(
     question: str,
     options: Sequence[str],
     correct: int,
     render: Callable[[str, Sequence[str]], str] = pose,
+    foils: Sequence[int] | None = None,
 ) -> Row:
-    """The corrupted prompt exchanges the right option with another, whose letter is the foil.
+    """The corrupted prompt exchanges the right option with one of `foils`, which is the foil.
 
-    Both prompts then have the same words, and differ only in where the answer is.
+    Both prompts then have the same words, and differ only in where the answer is. An option that
+    refers to others cannot move; if none can, the prompts are identical and the row is left out.
     """
-    others = [i for i, option in enumerate(options) if option != options[correct]]
+    others = [
+        i
+        for i in (range(len(options)) if foils is None else foils)
+        if options[i] != options[correct]
+        and _is_movable(options[i])
+        and _is_movable(options[correct])
+    ]
     other = random.Random(question).choice(others or [correct])
     exchanged = list(options)
     exchanged[correct], exchanged[other] = options[other], options[correct]
@@ -48,6 +62,19 @@ def multiple_choice(
     )
 
 
+def _parsed(cell: str) -> Any:
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell.strip().strip("|").split("|")
+    # As JSON, as Python prints a list, and as NumPy does, with no commas.
+    for parse in (
+        json.loads,
+        lambda text: ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text)),
+    ):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
+            return parse(cell.strip())
+    return None
+
+
 @attrs.frozen
 class Choices:
     """A row's options, and their labels if the data has its own."""
@@ -56,22 +83,32 @@ class Choices:
     labels: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, cell: Any, line: int) -> "Choices":
-        """From a list, a {text, label} object, or either as text; or from `a|b|c`."""
-        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-            try:
-                cell = ast.literal_eval(cell.strip()) if "'" in cell[:3] else json.loads(cell)
-            except (ValueError, SyntaxError, RecursionError):
-                cell = None
-        elif isinstance(cell, str):
-            cell = cell.split("|") if cell.strip() else []
-        labels = cell.get("label", ()) if isinstance(cell, dict) else ()
-        options = cell.get("text") if isinstance(cell, dict) else cell
-        if not isinstance(options, list) or len(options) in (1, *range(27, len(options) + 1)):
-            raise InputError(
-                f'Line {line}: the choices must be a list of 2 to 26, as in ["a", "b"] or a|b'
+    def read(cls, cell: Any) -> "Choices":
+        """From a list, a {text, label} or {label: text} object, any of these as text, or `a|b|c`.
+
+        A cell that is none of these, or has a gap, gives no options, and its row is left out.
+        """
+        cell = _parsed(cell) if isinstance(cell, str) else cell
+        labels: Any = ()
+        if isinstance(cell, dict):
+            labels, cell = (
+                (cell.get("label", ()), cell["text"])
+                if "text" in cell
+                else (cell, [*cell.values()])
             )
-        return cls(tuple(str(option).strip() for option in options), tuple(map(str, labels)))
+        options = (
+            ["" if o is None else str(o).strip() for o in cell] if isinstance(cell, list) else []
+        )
+        while options and not options[-1]:
+            options.pop()
+        if not 2 <= len(options) <= len(LETTERS) or not all(options):
+            return cls(())
+        marks = [
+            re.match(rf"\(?{a}[.)]\s+", option) for a, option in zip(LETTERS, options, strict=False)
+        ]
+        if all(marks):
+            options = [option.split(maxsplit=1)[1] for option in options]
+        return cls(tuple(options), tuple(map(str, labels))[: len(options)])
 
     def find(self, answer: str, form: AnswerFormat) -> int | None:
         """Which option `answer` names, if it is in this form."""
@@ -84,6 +121,8 @@ class Choices:
             "number": [str(place + 1) for place in places],
         }[form]
         typed = answer.strip().upper().strip("().") if form == "letter" else answer.strip()
+        if typed not in names:
+            names, typed = [name.casefold() for name in names], typed.casefold()
         return names.index(typed) if typed in names else None
 
 
@@ -94,6 +133,8 @@ def infer_format(rows: Iterable[tuple[Choices, str]]) -> AnswerFormat:
     readings = {form: [choices.find(answer, form) for choices, answer in given] for form in forms}
     fewest = min(reading.count(None) for reading in readings.values())
     fitting = [form for form in forms if readings[form].count(None) == fewest]
+    if not given:
+        raise InputError('No row has an answer and 2 to 26 choices, as in ["a", "b"] or a|b')
     if 2 * fewest > len(given):
         raise InputError(
             "The answers do not name the choices; give each one's letter, text or index"

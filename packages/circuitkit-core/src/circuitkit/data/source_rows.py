@@ -1,7 +1,7 @@
 """Build rows from a source's records, as a task file's schema says."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,13 @@ class SourceRows:
     def __call__(self, context: Context | None = None) -> Iterator[Row]:
         parts = {part: Template(text) for part, text in self.schema.parts.items()}
         template = Template(self.prompt_template) if self.prompt_template else None
-        if template and not {"prompt", self.schema.prompt} & set(template.columns):
-            raise InputError("prompt_template must hold {prompt}, or the name of its column")
-        own = {*parts, *(["choices"] if self.schema.choices else [])}
+        if template:
+            self._check(template)
+        own = {
+            "prompt",
+            *(["context"] if self.schema.context else []),
+            *(["choices"] if self.schema.choices else []),
+        }
         columns = [name for part in parts.values() for name in part.columns]
         columns += [
             *self.schema.choices,
@@ -100,62 +104,71 @@ class SourceRows:
                     isinstance(x, str) for x in listed
                 ):
                     cells[part], cells[more] = next(iter(listed), ""), tuple(listed[1:])
-            passage = cells.pop("context", None)
+            passage = cells.pop("context", "")
+            if isinstance(passage, list):
+                passage = "\n".join(map(str, passage))
             row = Row(**cells, line=record.line)
             if template or passage or self.schema.choices:
-                row = self._posed(
-                    row, record, {**record.cells, **cells, "context": passage or ""}, template, form
-                )
+                row = self._posed(row, record, str(passage), template, form)
             yield row
 
     def _choices(self, record: Record) -> Choices:
         cells = [record.cells[name] for name in self.schema.choices]
-        return Choices.read(
-            cells[0] if len(cells) == 1 else [cell for cell in cells if cell], record.line
-        )
+        return Choices.read(cells[0] if len(cells) == 1 else cells)
+
+    def _check(self, template: Template) -> None:
+        """A template that leaves a part out would drop it silently."""
+        schema, named = self.schema, set(template.columns)
+        spelled_out = len(schema.choices) > 1 and named >= set(schema.choices)
+        needed = {"prompt": schema.prompt, "context": schema.context}
+        needed["choices"] = "choices" if schema.choices and not spelled_out else None
+        for part, column in needed.items():
+            if column and not {part, column} & named:
+                raise InputError(f"prompt_template must hold {{{part}}}, since the schema has it")
 
     def _posed(
         self,
         row: Row,
         record: Record,
-        fields: Mapping[str, Any],
+        context: str,
         template: Template | None,
         form: AnswerFormat | None,
     ) -> Row:
         def render(question: str, options: Sequence[str]) -> str:
             if not question.strip(" "):
                 return ""
-            if template:
-                given = {
-                    "prompt": question,
-                    self.schema.prompt: question,
-                    "choices": lettered(options),
-                }
-                return str(
-                    template.fill(
-                        {
-                            **fields,
-                            **(given if options else given | {"choices": fields.get("choices")}),
-                        }
-                    )
-                )
-            question = f"{fields['context']}\n{question}" if fields["context"] else question
-            return pose(question, options) if options else question
+            if not template:
+                question = f"{context}\n{question}" if context else question
+                return pose(question, options) if options else question
+            fields = {**record.cells, "context": context}
+            if options:
+                fields |= dict(zip(self.schema.choices, options, strict=False))
+                fields["choices"] = lettered(options)
+            return template.fill(fields | {"prompt": question, self.schema.prompt: question})
 
         options: Sequence[str] = ()
         if self.schema.choices and form:
             choices = self._choices(record)
-            options, correct = choices.options, choices.find(row.answer, form)
-            if correct is not None and row.corrupted_prompt is None and self.exchanges_options:
-                return attrs.evolve(
-                    multiple_choice(row.prompt, options, correct, render), line=row.line
-                )
+            options = choices.options
 
-            def letter(text: str) -> str:
-                """Empty, and so reported, if it names no option."""
-                return "" if (place := choices.find(text, form)) is None else f" {LETTERS[place]}"
+            def places(*texts: str | None) -> list[int]:
+                return [
+                    place
+                    for text in texts
+                    if text and (place := choices.find(text, form)) is not None
+                ]
 
-            foil = row.corrupted_answer and letter(row.corrupted_answer)
-            row = attrs.evolve(row, answer=letter(row.answer), corrupted_answer=foil)
+            right, wrong = places(row.answer, *row.more_answers), places(row.corrupted_answer)
+            if not right or (row.corrupted_answer and not wrong):
+                return attrs.evolve(row, answer="")  # reported with the rows left out
+            answer, *more = (f" {LETTERS[place]}" for place in right)
+            if row.corrupted_prompt is None and self.exchanges_options:
+                foils = wrong or [place for place in range(len(options)) if place not in right]
+                posed = multiple_choice(row.prompt, options, right[0], render, foils)
+                return attrs.evolve(posed, line=row.line, more_answers=tuple(more))
+            foil = f" {LETTERS[wrong[0]]}" if wrong else row.corrupted_answer
+            row = attrs.evolve(
+                row, answer=answer, more_answers=tuple(more), corrupted_answer=foil, more_foils=()
+            )
         corrupted = row.corrupted_prompt and render(row.corrupted_prompt, options)
         return attrs.evolve(row, prompt=render(row.prompt, options), corrupted_prompt=corrupted)

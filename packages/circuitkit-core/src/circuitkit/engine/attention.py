@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from circuitkit.engine.overrides import Overrides
 from circuitkit.engine.packing import Packing
 
 IMPLEMENTATION = "circuitkit"
@@ -23,6 +24,7 @@ class AttentionPlan:
     past: Past
     fills_past: bool = False
     """Whether this pass runs the shared starts, which are their own context."""
+    overrides: Overrides | None = None
 
 
 class _Tile(torch.autograd.Function):
@@ -58,6 +60,65 @@ def _tile(live: Tensor, past: Tensor | None, index: Tensor, slots: Tensor) -> Te
     return tiled.reshape(-1, index.shape[1], *live.shape[2:]).transpose(1, 2)
 
 
+@attrs.frozen
+class Attention:
+    """One layer's attention. Queries, keys and values are [copy, token, head, d_head], after any
+    rotation and norm. Scores and patterns are tiled: [copy × tile, head, query slot, key slot]."""
+
+    layer: int
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    plan: AttentionPlan
+    scaling: float
+    window: int | None
+    softcap: float | None
+
+    def _queries(self, values: Tensor) -> Tensor:
+        return _tile(values, None, self.plan.packing.queries, self.plan.packing.query_slots)
+
+    def _keys(self, values: Tensor, part: int, widen: bool = True) -> Tensor:
+        """`part` is 0 for keys and 1 for values."""
+        past = self.plan.past.get(self.layer, (None, None))[part]
+        tiled = _tile(values, past, self.plan.packing.keys, self.plan.packing.key_slots)
+        repeats = self.query.shape[2] // tiled.shape[1]
+        return tiled.repeat_interleave(repeats, 1) if widen and repeats > 1 else tiled
+
+    def _bias(self) -> Tensor:
+        bias, copies = self.plan.packing.bias(self.window), len(self.query)
+        return bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
+
+    def _packed(self, mixed: Tensor) -> Tensor:
+        mixed = mixed.transpose(1, 2).unflatten(0, (len(self.query), -1)).flatten(1, 2)
+        return _pick(mixed, self.plan.packing.query_slots)
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """What goes into the softmax: -inf where a query may not look."""
+        scores = self._queries(query) @ self._keys(key, 0).mT * self.scaling
+        return (
+            self.softcap * torch.tanh(scores / self.softcap) if self.softcap else scores
+        ) + self._bias()
+
+    def against_values(self, vectors: Tensor, value: Tensor) -> Tensor:
+        """The dot product of each query's vector with each key's value."""
+        return self._queries(vectors) @ self._keys(value, 1).mT
+
+    def mix(self, pattern: Tensor, value: Tensor) -> Tensor:
+        return self._packed(pattern @ self._keys(value, 1))
+
+    def fused(self) -> Tensor:
+        if self.softcap:
+            return self.mix(self.scores(self.query, self.key).softmax(-1), self.value)
+        # CUDA's fused float32 kernel takes no grouped heads, and its fallback is quadratic.
+        query, widen = self._queries(self.query), not self.query.is_cpu
+        key, value = self._keys(self.key, 0, widen), self._keys(self.value, 1, widen)
+        grouped = query.shape[1] > key.shape[1]
+        attend = nn.functional.scaled_dot_product_attention
+        return self._packed(
+            attend(query, key, value, self._bias(), scale=self.scaling, enable_gqa=grouped)
+        )
+
+
 def packed_attention(
     module: Any,
     query: Tensor,
@@ -72,30 +133,14 @@ def packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[copy, head, token, d_head] -> [copy, token, head, d_head], each prompt on its own."""
-    packing, copies = plan.packing, len(query)
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
     if plan.fills_past:
         # Copies, because a view would keep a fused projection's whole output alive.
         plan.past[module.layer_idx] = key.contiguous(), value.contiguous()
-    past_key, past_value = plan.past.get(module.layer_idx, (None, None))
-    query = _tile(query, None, packing.queries, packing.query_slots)
-    key = _tile(key, past_key, packing.keys, packing.key_slots)
-    value = _tile(value, past_value, packing.keys, packing.key_slots)
-    bias = packing.bias(sliding_window)
-    bias = bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
-    groups = query.shape[1] // key.shape[1]
-    # CUDA's fused float32 kernel takes no grouped heads, and its fallback is quadratic in memory.
-    if groups > 1 and (softcap is not None or not query.is_cpu):
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    if softcap is None:
-        mixed = nn.functional.scaled_dot_product_attention(
-            query, key, value, bias, scale=scaling, enable_gqa=query.shape[1] > key.shape[1]
-        )
-    else:
-        scores = softcap * torch.tanh(query @ key.mT * (scaling / softcap))
-        mixed = (scores + bias).softmax(-1) @ value
-    mixed = mixed.transpose(1, 2).unflatten(0, (copies, -1)).flatten(1, 2)
-    return _pick(mixed, packing.query_slots), None
+    attention = Attention(
+        module.layer_idx, query, key, value, plan, scaling, sliding_window, softcap
+    )
+    return plan.overrides.attention(attention) if plan.overrides else attention.fused(), None
 
 
 # No mask function goes with it: transformers would guess the prompts' boundaries, wrongly.

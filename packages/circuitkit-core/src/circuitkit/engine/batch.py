@@ -1,26 +1,30 @@
 """The operations that algorithms are written in: record, differentiate, run under a mask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
 from circuitkit.engine.attention import AttentionPlan, Past
-from circuitkit.engine.edge_masks import EdgeMasking
-from circuitkit.engine.edge_scores import EdgeGradients
+from circuitkit.engine.edge_masks import EdgeMasking, Restart
+from circuitkit.engine.edge_scores import source_outputs
+from circuitkit.engine.gradients import Differentiable, Point, attribute
 from circuitkit.engine.masks import Masks
+from circuitkit.engine.overrides import Overrides
 from circuitkit.engine.packing import Packing, Span, share_starts
 from circuitkit.engine.readout import Readout, Targets
 from circuitkit.engine.unit_masks import UnitMasking
-from circuitkit.engine.unit_scores import UnitGradients, per_component
-from circuitkit.engine.walk import Activations, Edit, Embedding, Recording, Walk
+from circuitkit.engine.unit_scores import Groups, per_component
+from circuitkit.engine.walk import Activations, Edit, Recording, Walk, heads_site
 
 if TYPE_CHECKING:
     from circuitkit.engine.experiment import Experiment
+
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -28,16 +32,8 @@ class Run:
     activations: Activations
     hidden: Tensor
     """[1, read, d_model] after the final norm."""
-
-
-@attrs.frozen
-class Point:
-    """Where to take a gradient: the clean run, with one site moved towards its ablation value."""
-
-    alpha: float = 1.0
-    """1 leaves the site clean, and 0 ablates it."""
-    site: int = 0
-    """0 is `input`; 1 + 2l is the heads of layer l, and 2 + 2l its MLP."""
+    output: Tensor
+    """[1, token, d_model] The same at every token, which is right only under `everywhere`."""
 
 
 class Batch:
@@ -53,7 +49,7 @@ class Batch:
         indices: Sequence[int],
         progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        self.experiment, self.indices, self._progress = experiment, list(indices), progress
+        self.experiment, self.indices, self.progress = experiment, list(indices), progress
         self.model, self.graph = experiment.model, experiment.graph
         self.examples = [experiment.examples[index] for index in indices]
         self.targets = Targets.of(self.examples, self.model.device)
@@ -83,33 +79,70 @@ class Batch:
         """The clean prompts' layout; `plan.packing` gives each token's id, position and example."""
         return self._plan(corrupted=False)
 
-    def _run(self, walk: Walk, plan: AttentionPlan, copies: int = 1) -> Tensor:
+    @cached_property
+    def _corrupted_plan(self) -> AttentionPlan:
+        return self._plan(corrupted=True)
+
+    def walk(
+        self,
+        walk: Walk,
+        copies: int = 1,
+        overrides: Overrides | None = None,
+        corrupted: bool = False,
+    ) -> Tensor:
+        """[copy, read, d_model] Run the prompts with a walk alongside."""
+        plan = attrs.evolve(self._corrupted_plan if corrupted else self.plan, overrides=overrides)
         return self.model.run(walk, plan, copies, self.experiment.everywhere)
 
-    def walk(self, walk: Walk, copies: int = 1) -> Tensor:
-        """[copy, read, d_model] Run the clean prompts with a walk of the caller's own."""
-        return self._run(walk, self.plan, copies)
+    def at_reads(self, output: Tensor, corrupted: bool = False) -> Tensor:
+        """[copy, token, d_model] -> [copy, read, d_model]"""
+        return output.index_select(
+            1, (self._corrupted_plan if corrupted else self.plan).packing.reads
+        )
+
+    def edited(
+        self,
+        edit: Edit | None,
+        *,
+        overrides: Overrides | None = None,
+        copies: int = 1,
+        first_layer: int = 0,
+        corrupted: bool = False,
+    ) -> Tensor:
+        """[copy, token, d_model] after the final norm, with `edit` applied at every site.
+
+        What the edit returns for site 0 is the stream that enters `first_layer`.
+        """
+        walk = Recording(self._neurons, edit, first_layer)
+        self.walk(walk, copies, overrides, corrupted)
+        return walk.output
 
     def embedded(self) -> Tensor:
         """[1, token, d_model] The stream that enters the first block on the clean prompts."""
-        walk = Embedding()
-        self._run(walk, self.plan)
-        return walk.stream
+        walk = Recording(self._neurons, first_layer=len(self.model.blocks))
+        self.walk(walk)
+        return walk.values[0]
 
-    def _record(self, plan: AttentionPlan) -> Run:
+    def remember(self, walk: Recording, corrupted: bool) -> Run:
+        """Keep an unedited pass as the `clean` or the `corrupted` run."""
+        output = walk.output.detach()
+        run = Run(walk.activations, self.at_reads(output, corrupted), output)
+        return vars(self).setdefault("corrupted" if corrupted else "clean", run)
+
+    @torch.no_grad()
+    def _record(self, corrupted: bool) -> Run:
         walk = Recording(self._neurons)
-        with torch.no_grad():
-            hidden = self._run(walk, plan)
-        return Run(walk.activations, hidden)
+        self.walk(walk, corrupted=corrupted)
+        return self.remember(walk, corrupted)
 
     @cached_property
     def clean(self) -> Run:
-        return self._record(self.plan)
+        return self._record(corrupted=False)
 
     @cached_property
     def corrupted(self) -> Run:
         """The corrupted prompts' run, at their own lengths."""
-        return self._record(self._plan(corrupted=True))
+        return self._record(corrupted=True)
 
     def finished_work(self) -> dict[str, Any]:
         """The values computed so far. Unlike the batch, they do not refer to the experiment."""
@@ -123,7 +156,7 @@ class Batch:
         return name in vars(self)
 
     @cached_property
-    def _partners(self) -> Tensor | None:
+    def partners(self) -> Tensor | None:
         """[token] The corrupted token that stands in for each clean one; None if they line up."""
         if not any(example.is_unequal for example in self.examples):
             return None
@@ -141,13 +174,20 @@ class Batch:
         """What each site is replaced by, at the clean prompts' tokens."""
         if self.experiment.intervention != "patching":
             return self.experiment.constants.at(self.plan.packing.positions)
-        activations, partners = self.corrupted.activations, self._partners
+        activations, partners = self.corrupted.activations, self.partners
         return activations if partners is None else [site[partners] for site in activations]
 
     @property
     def delta(self) -> Activations:
         """Clean minus ablated."""
         return [c - a for c, a in zip(self.clean.activations, self.ablated, strict=True)]
+
+    def steps(self, items: Sequence[T]) -> Iterator[T]:
+        """Go through `items`, and show progress by them in place of by each operation."""
+        report, self.progress = self.progress, lambda fraction: None
+        for done, item in enumerate(items, 1):
+            yield item
+            report(done / len(items))
 
     def total(self, values: Activations) -> Tensor:
         """[token, width] for each site -> [component] sums, at node or neuron level."""
@@ -160,69 +200,63 @@ class Batch:
         """[copy, read, d_model] -> [copy, example]"""
         return self.targets.per_example(self.experiment.metric(self.readout(hidden)))
 
-    def attribution(self, points: Sequence[Point]) -> Tensor:
-        """[component] ⟨Δ, the metric's mean gradient over `points`⟩, summed over the examples."""
-        kind: Any = EdgeGradients if self.graph.level == "edge" else UnitGradients
-        scores = torch.zeros(self.graph.size, device=self.model.device)
-        gradients = kind(self.graph, self.model.blocks)
-        for done, point in enumerate(points, 1):
-            self._differentiate(point, gradients)
-            if gradients.full or done == len(points):
-                scores += gradients.multiply(self.delta)
-                gradients = kind(self.graph, self.model.blocks)
-            self._progress(done / len(points))
-        return scores / len(points)
+    def attribution(self, points: Sequence[Point], groups: Groups | None = None) -> Tensor:
+        """⟨Δ, the metric's mean gradient over `points`⟩, summed over the examples.
 
-    def _differentiate(self, point: Point, gradients: Any) -> None:
-        # A gradient at either end of the path records that end's run as it goes.
-        same_run, plan, towards = None, self.plan, None
-        patching = self.experiment.intervention == "patching"
-        if point.alpha == 1:
-            same_run = "clean"
-        elif point == Point(alpha=0) and patching and self._partners is None:
-            same_run, plan = "corrupted", self._plan(corrupted=True)
-        else:
-            towards = self.ablated[point.site]
+        Returns [component] or, with `groups`, [group, component].
+        """
+        return attribute(self, points, groups, self.progress)
 
-        def edit(site: int, value: Tensor) -> Tensor:
-            if towards is not None and site == point.site:
-                value = torch.lerp(towards, value, point.alpha)
-            return value.detach().requires_grad_() if site == 0 else value
+    def differentiable(self, point: Point) -> Differentiable:
+        return Differentiable(self, point)
 
-        probe = gradients.probe(edit)
-        with torch.enable_grad():
-            hidden = self._run(probe, plan)
-            if same_run:
-                vars(self).setdefault(same_run, Run(probe.activations, hidden.detach()))
-            objective = self.metric(hidden).sum()
-        gradients.add(probe, objective)
+    @property
+    def by_example(self) -> Groups:
+        return self.plan.packing.prompt_of, len(self.examples)
 
-    def edited(self, edit: Edit) -> Tensor:
-        """[1, read, d_model] Run the clean prompts with `edit` applied at every site."""
-        return self._run(Recording(self._neurons, edit), self.plan)
+    def source_outputs(self) -> Tensor:
+        """[source, token, d_model] What each node adds to the stream on the clean run.
+
+        A post-norm is shared out among its heads at the scale that it has there.
+        """
+        values, blocks = self.clean.activations, self.model.blocks
+        sources = source_outputs(blocks, values)
+        sources[0] -= self.model.position_embedding(self.plan.packing.positions)
+        for block, own in zip(blocks, sources[1:].unflatten(0, (len(blocks), -1)), strict=True):
+            if norm := block.heads_post_norm:
+                own[:-1] = norm.push(
+                    own[:-1], block.w_o.project(values[heads_site(block)]), frozen=True
+                )
+        return sources
 
     @cached_property
-    def _clean_streams(self) -> list[Tensor]:
+    def clean_streams(self) -> list[Tensor]:
+        """The [token, d_model] residual stream after each site."""
         return self.model.streams(self.clean.activations, self._neurons)
 
     @cached_property
     def _ablated_streams(self) -> list[Tensor]:
         return self.model.streams(self.ablated, neurons=False)
 
+    @cached_property
+    def _settled(self) -> Tensor:
+        return source_outputs(self.model.blocks, self.delta).transpose(0, 1)
+
     def masking(self, values: Tensor, lean: bool) -> Walk:
         """The walk that applies [copy, 1 or example, component] masks."""
         values = values.float()
-        lined_up = self.experiment.intervention == "patching" and self._partners is None
+        lined_up = self.experiment.intervention == "patching" and self.partners is None
         if lean and lined_up and self.graph.level != "edge":
             # With `input` patched, every node computes its corrupted value whether kept or not.
             values = values * values[..., : self.graph.group_sizes[0]].any(-1, keepdim=True)
         masks = Masks(self.graph, values, self.plan.packing.prompt_of, lean)
-        restarts = masks.first_layer > 0
-        if self.graph.level == "edge":
-            clean = self.clean.activations if restarts else None
-            return EdgeMasking(masks, self.ablated, self._ablated_streams if lean else None, clean)
-        restart = self._clean_streams[2 * masks.first_layer] if restarts else None
-        return UnitMasking(masks, self.ablated, restart)
+        stream = self.clean_streams[2 * masks.first_layer] if masks.first_layer else None
+        if self.graph.level != "edge":
+            return UnitMasking(masks, self.ablated, stream)
+        restart = None if stream is None else Restart(stream, self.clean.activations, self._settled)
+        return EdgeMasking(
+            masks, self.ablated, None if masks.mostly_kept else self._ablated_streams, restart
+        )
 
     def masked(self, masks: Tensor) -> Tensor:
         """Run under each mask, stacking as many in a pass as fit.
@@ -241,9 +275,9 @@ class Batch:
         hidden = []
         for done, stack in enumerate(stacks, 1):
             walk = self.masking(stack, lean=not (masks.requires_grad and torch.is_grad_enabled()))
-            hidden.append(self._run(walk, self.plan, len(stack)))
+            hidden.append(self.walk(walk, len(stack)))
             del walk  # its buffers would otherwise outlive the next pass's allocation
-            self._progress(done / len(stacks))
+            self.progress(done / len(stacks))
         return torch.cat(hidden)
 
     def measure(self, masks: Tensor) -> Tensor:

@@ -11,6 +11,9 @@ from circuitkit.engine.norm import Norm
 from circuitkit.engine.products import Projection, product
 from circuitkit.hookspecs import Family
 
+KEPT_FLOATS = 2**22
+"""Up to this size, the per-destination copy of a block's weights is kept between passes."""
+
 
 class Block:
     """Holds nnsight envoys, whose `input` and `output` can be read and set during a pass."""
@@ -90,7 +93,20 @@ class Block:
             values = values.unflatten(-2, (3, -1)).transpose(-2, -3).flatten(-3, -2)
         return [values.flatten(-2)]
 
+    @cached_property
+    def activation(self) -> Any:
+        leaves = (module for module in self.mlp._module.modules() if not any(module.children()))
+        return next(leaf for leaf in leaves if not isinstance(leaf, Projection | torch.nn.Dropout))
+
+    @cached_property
+    def _kept_weights(self) -> tuple[Tensor, Tensor]:
+        return self._destination_weights()
+
     def destination_weights(self) -> tuple[Tensor, Tensor]:
+        small = 3 * self.w_o.source.numel() <= KEPT_FLOATS
+        return self._kept_weights if small else self._destination_weights()
+
+    def _destination_weights(self) -> tuple[Tensor, Tensor]:
         """float32 [destination, d_head, d_model] weights and [destination, d_head] biases."""
         parts = self.split([part.source.T for part in self.w_qkv])
         weights = [part.permute(1, 2, 0) for part in parts]
@@ -111,6 +127,12 @@ class Block:
     def head_weights(self) -> Tensor:
         """float32 [head, d_head, d_model] Each head's slice of W_O."""
         return self.w_o.source.T.float().unflatten(0, (self.heads, self.d_head))
+
+    def head_outputs(self, heads: Tensor, out: Tensor | None = None) -> Tensor:
+        """[token, head × d_head] -> [head, token, d_model] before any post-norm."""
+        return torch.bmm(
+            heads.unflatten(-1, (self.heads, -1)).transpose(0, 1), self.head_weights(), out=out
+        )
 
     def heads_write(self, heads: Tensor) -> Tensor:
         """[..., head × d_head] -> what the heads together add to the residual stream."""

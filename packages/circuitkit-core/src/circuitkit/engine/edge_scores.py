@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from circuitkit.engine.block import Block
+from circuitkit.engine.unit_scores import Groups, over_tokens
 from circuitkit.engine.walk import Activations, Edit, Recording, heads_site, mlp_site
 from circuitkit.graph import Graph
 
@@ -27,20 +28,34 @@ def cache_sized(rows: int, floats_per_row: int, device: torch.device) -> list[sl
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
+def source_outputs(blocks: Sequence[Block], values: Activations) -> Tensor:
+    """Each site's values as [source, token, d_model], with heads before any post-norm."""
+    sources = values[0].new_empty(1 + len(blocks) * (blocks[0].heads + 1), *values[0].shape)
+    sources[0] = values[0]
+    for block, own in zip(blocks, sources[1:].unflatten(0, (len(blocks), -1)), strict=True):
+        block.head_outputs(values[heads_site(block)], out=own[:-1])
+        own[-1] = values[mlp_site(block)]
+    return sources
+
+
 class EdgeProbe(Recording):
     """Gives every destination an input of its own to differentiate at."""
 
     wide = True
 
-    def __init__(self, edit: Edit) -> None:
-        super().__init__(neurons=False, edit=edit)
+    def __init__(self, edit: Edit, first_layer: int) -> None:
+        super().__init__(False, edit, first_layer)
         self.streams: list[Tensor] = []
-        """For each layer, the input of its attention norm."""
+        """For each layer run, the input of its attention norm."""
         self.qkv: list[list[Tensor]] = []
         self.head_sums: list[Tensor] = []
-        """For each layer, the input of its attention post-norm."""
+        """For each layer run, the input of its attention post-norm."""
         self.private: list[Tensor] = []
         """The input of each MLP, then of `logits`."""
+
+    @property
+    def taps(self) -> list[Tensor]:
+        return [*self.private, *(output for layer in self.qkv for output in layer)]
 
     def heads(self, block: Block) -> None:
         self.streams.append(block.attention_norm.input.detach()[0])
@@ -74,7 +89,7 @@ class EdgeProbe(Recording):
 class _HeadGradients:
     """One layer's q, k and v gradients over the points so far."""
 
-    scaled: Tensor | None = None
+    scaled: Tensor
     """[token, destination, d_head] Σ g / σ."""
     units: list[Tensor] = attrs.Factory(list)
     """[token, d_model] x̂ at each point."""
@@ -83,74 +98,77 @@ class _HeadGradients:
 
 
 class EdgeGradients:
-    """A weighted sum of gradients over several points, multiplied by Δ once."""
+    """A sum of gradients over several points, multiplied by Δ once."""
 
-    def __init__(self, graph: Graph, blocks: Sequence[Block]) -> None:
-        self.graph, self.blocks = graph, blocks
-        self.heads = [_HeadGradients() for _ in blocks]
+    def __init__(self, graph: Graph, blocks: Sequence[Block], frozen_norms: bool) -> None:
+        self.graph, self.blocks, self.frozen_norms = graph, blocks, frozen_norms
+        self.heads: dict[int, _HeadGradients] = {}
         self.private: list[Tensor] = []
         self.head_sums: list[Tensor] = []
+        self.points = 0
 
     @property
     def full(self) -> bool:
         # A post-norm's Jacobian scales the sources, so each point needs its own product.
-        return bool(self.head_sums) or len(self.heads[0].units) == POINTS_HELD
+        return bool(self.head_sums) or self.points == POINTS_HELD
 
-    def probe(self, edit: Edit) -> EdgeProbe:
-        return EdgeProbe(edit)
+    def probe(self, edit: Edit, first_layer: int) -> EdgeProbe:
+        return EdgeProbe(edit, first_layer)
 
-    def add(self, probe: EdgeProbe, objective: Tensor) -> None:
-        taps = [*probe.private, *(output for layer in probe.qkv for output in layer)]
-        gradients = (gradient[0] for gradient in torch.autograd.grad(objective, taps))
+    def add(self, probe: EdgeProbe, found: list[Tensor]) -> None:
+        gradients = iter(found)
         private = [next(gradients) for _ in probe.private]
         if self.private:
             private = [old + new for old, new in zip(self.private, private, strict=True)]
-        self.private, self.head_sums = private, probe.head_sums
-        layers = zip(self.blocks, self.heads, probe.streams, probe.qkv, strict=True)
-        for block, held, stream, outputs in layers:
+        self.private, self.head_sums, self.points = private, probe.head_sums, self.points + 1
+        layers = zip(self.blocks[probe.first_layer :], probe.streams, probe.qkv, strict=True)
+        for block, stream, outputs in layers:
             unit, inverse_scale = block.norm.standardize(stream)
             scaled = block.per_destination([next(gradients) for _ in outputs])
             scaled *= inverse_scale[..., None]
-            # x̂ · gain · Wᵀg equals g · (the projection's output less its value at x̂ = 0).
-            projected = block.per_destination([output.detach()[0] for output in outputs])
-            projected -= block.qkv_offset
-            held.along.append(projected.mul_(scaled).sum(-1) / block.d_model)
-            held.units.append(unit)
-            held.scaled = scaled if held.scaled is None else held.scaled.add_(scaled)
+            held = self.heads.setdefault(block.index, _HeadGradients(scaled))
+            if not self.frozen_norms:
+                # x̂ · gain · Wᵀg equals g · (the projection's output less its value at x̂ = 0).
+                projected = block.per_destination([output.detach()[0] for output in outputs])
+                projected -= block.qkv_offset
+                held.along.append(projected.mul_(scaled).sum(-1) / block.d_model)
+                held.units.append(unit)
+            if held.scaled is not scaled:
+                held.scaled += scaled
 
-    def _sources(self, delta: Activations) -> Tensor:
-        """-> [source, token, d_model] The change in what each source adds to the stream."""
-        sources = delta[0].new_empty(len(self.graph.sources), *delta[0].shape)
-        sources[0] = delta[0]
-        for block in self.blocks:
-            first = 1 + block.index * (block.heads + 1)
-            heads = sources[first : first + block.heads]
-            change = delta[heads_site(block)].unflatten(-1, (block.heads, -1)).transpose(0, 1)
-            torch.bmm(change, block.head_weights(), out=heads)
-            if block.heads_post_norm:
-                heads.copy_(block.heads_post_norm.push(heads, self.head_sums[block.index]))
-            sources[first + block.heads] = delta[mlp_site(block)]
-        return sources
-
-    def _into_heads(self, block: Block, sources: Tensor) -> Tensor:
-        """[source, token, d_model] -> [destination, source]"""
-        held = self.heads[block.index]
-        assert held.scaled is not None
+    def _into_heads(self, block: Block, sources: Tensor, groups: Groups | None) -> Tensor:
+        """[source, token, d_model] -> [..., destination × source]"""
+        held, scores = self.heads[block.index], sources.new_zeros(())
         weights = block.norm.centre(block.destination_weights()[0] * block.norm.gain)
-        units, along = torch.stack(held.units, 1), torch.stack(held.along, 2)
-        scores = sources.new_zeros(len(weights), len(sources))
-        for part in cache_sized(len(units), len(weights) * block.d_model, sources.device):
+        rank_one = held.units and (torch.stack(held.along, 2), torch.stack(held.units, 1))
+        for part in cache_sized(len(held.scaled), len(weights) * block.d_model, sources.device):
             gradients = torch.bmm(held.scaled[part].transpose(0, 1), weights).transpose(0, 1)
-            gradients = torch.baddbmm(gradients, along[part], units[part], alpha=-1)
-            scores += torch.bmm(gradients, sources[:, part].permute(1, 2, 0)).sum(0)
+            if rank_one:
+                gradients = torch.baddbmm(gradients, rank_one[0][part], rank_one[1][part], alpha=-1)
+            products = torch.bmm(gradients, sources[:, part].permute(1, 2, 0))
+            scores = scores + over_tokens(products.flatten(1), groups, part)
         return scores
 
-    def multiply(self, delta: Activations) -> Tensor:
-        """-> [edge], summed over examples and positions."""
-        sources, scores = self._sources(delta), []
-        reach = (sources[:count] for _, count in self.graph.fan_in)
-        for block in self.blocks:
-            scores.append(self._into_heads(block, next(reach)).flatten())
-            scores.append(next(reach).flatten(1) @ self.private[block.index].flatten())
-        scores.append(next(reach).flatten(1) @ self.private[-1].flatten())
-        return torch.cat(scores)
+    def multiply(self, delta: Activations, groups: Groups | None) -> Tensor:
+        first = min(self.heads)
+        sources = source_outputs(self.blocks, delta)
+        layers = sources[1:].unflatten(0, (len(self.blocks), -1))
+        if first:
+            sources[0], layers[:first] = 0, 0
+        for block, summed in zip(self.blocks[first:], self.head_sums, strict=False):
+            assert block.heads_post_norm
+            layers[block.index, :-1] = block.heads_post_norm.push(
+                layers[block.index, :-1], summed, self.frozen_norms
+            )
+        scores = []
+        for group, (_, reach) in list(enumerate(self.graph.fan_in))[2 * first :]:
+            layer, is_mlp = divmod(group, 2)
+            if not is_mlp and layer < len(self.blocks):
+                scores.append(self._into_heads(self.blocks[layer], sources[:reach], groups))
+            elif groups is None:
+                scores.append(sources[:reach].flatten(1) @ self.private[layer - first].flatten())
+            else:
+                products = torch.einsum("std,td->ts", sources[:reach], self.private[layer - first])
+                scores.append(over_tokens(products, groups))
+        skipped = sum(self.graph.group_sizes[: 2 * first])
+        return torch.nn.functional.pad(torch.cat(scores, -1), (skipped, 0))

@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from circuitkit.checkpoint import Checkpoint
 from circuitkit.data.example import Example
 from circuitkit.engine.batch import Batch
 from circuitkit.engine.budget import Budget
@@ -36,6 +37,7 @@ class Experiment:
     reuse: bool = False
     """Hold on to the first few batches' runs, for code that goes over the examples many times."""
     monitor: Monitor = attrs.Factory(Monitor)
+    checkpoint: Checkpoint = attrs.Factory(Checkpoint)
     _outputs: dict[str, dict[int, Tensor]] = attrs.field(init=False, factory=dict)
     _held: dict[int, dict[str, Any]] = attrs.field(init=False, factory=dict)
 
@@ -98,10 +100,15 @@ class Experiment:
             done += len(indices)
 
     def mean(self, total: Callable[[Batch], Tensor], stage: str = "Scoring") -> Tensor:
-        """The mean over examples, from each batch's sum."""
-        return sum((total(batch) for batch in self.batches(stage)), torch.zeros(())) / len(
-            self.examples
-        )
+        """The mean over examples, from each batch's sum. It resumes, so call it once in a run."""
+        done, summed = self.checkpoint.load((set(), torch.zeros(())))
+        for batch in self.batches(stage):
+            if not done.issuperset(batch.indices):
+                if done.intersection(batch.indices):  # the batches are no longer those of then
+                    batch = self.batch([index for index in batch.indices if index not in done])
+                done, summed = done.union(batch.indices), summed + total(batch).cpu()
+                self.checkpoint.save((done, summed))
+        return summed / len(self.examples)
 
     def per_example(self, values: Callable[[Batch], Tensor], stage: str | None = None) -> Tensor:
         """Each batch's [..., example] values, joined on the CPU in the examples' order."""

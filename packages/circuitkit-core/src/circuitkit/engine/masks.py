@@ -34,12 +34,31 @@ class Masks:
         return (self.values != 0).flatten(0, 1).any(0).cpu()
 
     @cached_property
+    def changed(self) -> Tensor:
+        """[component] on the CPU: whether any mask ablates any of it."""
+        return (self.values != 1).flatten(0, 1).any(0).cpu() if self.lean else self.used
+
+    @cached_property
     def first_layer(self) -> int:
         """The first layer that differs from the clean run."""
-        if not self.lean:
-            return 0
-        changed = (self.values != 1).flatten(0, 1).any(0).cpu().split(self.graph.group_sizes)
+        changed = self.changed.split(self.graph.group_sizes)
         group = next((i for i, part in enumerate(changed) if part.any()), len(changed))
         # Below edge level the first group is `input`, which comes before layer 0.
         layer = max(0, group - (self.graph.level != "edge")) // 2
         return min(layer, self.graph.shape.layers - 1)
+
+    @cached_property
+    def reaching_logits(self) -> Tensor:
+        """[source + 1] At edge level, the nodes that must be computed."""
+        return self.graph.reaching_logits(self.used)
+
+    @cached_property
+    def mostly_kept(self) -> bool:
+        """Whether it is less work to correct the live stream for the dropped edges."""
+        if not self.lean:
+            return True
+        first = self.first_layer * (3 * self.graph.shape.heads + 1)
+        altered = self.graph.matrix(self.changed).any(1).sum()
+        return bool(
+            2 * altered < self.reaching_logits[self.graph.node_of_destination[first:]].sum()
+        )

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from circuitkit.engine.attention import IMPLEMENTATION, AttentionPlan
 from circuitkit.engine.block import Block
+from circuitkit.engine.norm import Norm
+from circuitkit.engine.overrides import overriding
 from circuitkit.engine.products import Projection, Weight
 from circuitkit.engine.readout import Unembedding
-from circuitkit.engine.twin import make_twin
+from circuitkit.engine.twin import is_norm, make_twin
 from circuitkit.engine.walk import Activations, Walk, heads_site, mlp_site
 from circuitkit.graph import Graph, Shape
 from circuitkit.hookspecs import Family
@@ -139,9 +141,16 @@ class Model:
         """
         packing = plan.packing
         self.prepare(walk, None if everywhere else packing.reads)
-        with self._body.trace(**self.inputs(plan, copies)):
-            walk(self.blocks, self.final_norm)
+        norms = self._norms if plan.overrides else {}
+        with overriding(plan.overrides, self.blocks, norms):  # noqa: SIM117 (nnsight reads its own block)
+            with self._body.trace(**self.inputs(plan, copies)):
+                walk(self.blocks, self.final_norm)
         return walk.output.index_select(1, packing.reads)
+
+    @cached_property
+    def _norms(self) -> dict[Any, Norm]:
+        norms = filter(is_norm, self.twin.modules())
+        return {module: Norm.of(module, len(module.weight), self.device) for module in norms}
 
     def position_embedding(self, positions: Tensor) -> Tensor:
         """[token] -> the part of the first block's input that belongs to no node."""

@@ -41,8 +41,8 @@ class Norm:
         inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         return stream * inverse_scale, inverse_scale
 
-    def push(self, change: Tensor, stream: Tensor) -> Tensor:
+    def push(self, change: Tensor, stream: Tensor, frozen: bool = False) -> Tensor:
         """The output's first-order response to `change`, at the input `stream`."""
         unit, inverse_scale = self.standardize(stream)
-        along = (change * unit).mean(-1, keepdim=True)
+        along = 0 if frozen else (change * unit).mean(-1, keepdim=True)
         return self.gain * inverse_scale * (self.centre(change) - unit * along)

@@ -5,6 +5,7 @@ keeps the stock classes, except for linear layers and one slow activation.
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -22,6 +23,21 @@ BOUND_TO_ORIGINAL = ("forward", "__nnsight__", "_hf_hook", "_old_forward", "_com
 
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
+
+
+@functools.cache
+def _overridable(norm: type) -> type:
+    """A hook will not do for a norm: it would not see an input that nnsight has replaced."""
+
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        outputs = norm.forward(self, inputs)  # type: ignore[attr-defined]
+        return self.rule(inputs, outputs) if self.rule else outputs
+
+    return type(norm.__name__, (norm,), {"forward": forward, "rule": None})
 
 
 def make_twin(model: Any, device: torch.device) -> Any:
@@ -54,7 +70,8 @@ def make_twin(model: Any, device: torch.device) -> Any:
             twin = TanhGelu()
         else:
             # Only through `vars`: a wrapper module may pass attributes on to the user's own.
-            twin = object.__new__(type(module))
+            kind: Any = type(module)
+            twin = object.__new__(_overridable(kind) if is_norm(module) else kind)
             vars(twin).update({k: v for k, v in vars(module).items() if k not in BOUND_TO_ORIGINAL})
             vars(twin).update(
                 training=False,

@@ -45,16 +45,6 @@ class Walk:
     def leave(self, final_norm: Any) -> None: ...
 
 
-class Embedding(Walk):
-    """Keeps the stream that enters the first block, and runs no block."""
-
-    def enter(self, first: Block) -> None:
-        self.stream: Tensor = first.whole.input
-
-    def block(self, block: Block) -> None:
-        block.whole.skip(self.stream)
-
-
 class SiteWalk(Walk):
     """Hands every site's value to `visit`, and goes on with what it returns."""
 
@@ -82,16 +72,25 @@ class SiteWalk(Walk):
 
 
 class Recording(SiteWalk):
-    """Keeps every site's value, after an optional edit."""
+    """Keeps every site's value, after an optional edit.
 
-    def __init__(self, neurons: bool, edit: Edit | None = None) -> None:
+    Blocks before `first_layer` pass on what the edit of site 0 gave them.
+    """
+
+    def __init__(self, neurons: bool, edit: Edit | None = None, first_layer: int = 0) -> None:
         super().__init__(neurons)
-        self.edit = edit
+        self.edit, self.first_layer = edit, first_layer
         self.values: list[Tensor] = []
 
     def visit(self, site: int, value: Tensor) -> Tensor:
         self.values.append(self.edit(site, value) if self.edit else value)
         return self.values[-1]
+
+    def block(self, block: Block) -> None:
+        if block.index < self.first_layer:
+            block.whole.skip(self.values[0])
+        else:
+            super().block(block)
 
     @property
     def activations(self) -> Activations:

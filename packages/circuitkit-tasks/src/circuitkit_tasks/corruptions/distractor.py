@@ -6,6 +6,7 @@ import attrs
 
 from circuitkit import Row
 from circuitkit_tasks.corruptions.base import BaseStrategy, carried_over, mentions
+from circuitkit_tasks.corruptions.tagging import TITLES
 from circuitkit_tasks.options import Distractor
 
 NEUTRAL = (
@@ -46,10 +47,9 @@ class DistractorInjectionCorruption(BaseStrategy[Distractor]):
         sentence = " ".join(
             filter(None, (self.options.connection_phrase.strip(), self._sentence(row)))
         )
-        breaks = [
-            m.end()
-            for m in re.finditer(r"(?<=\w\w[.?!]) +(?=[A-Z])", row.prompt.partition("\n")[0])
-        ]
+        first_line = row.prompt.partition("\n")[0]
+        ends = re.finditer(r"(\w{2,})[.?!] +(?=[A-Z])", first_line)
+        breaks = [end.end() for end in ends if not re.fullmatch(TITLES, end[1])]
         place = breaks[-1] if breaks and self.options.position == "after" else 0
         return f"{row.prompt[:place]}{sentence} {row.prompt[place:]}"
 

@@ -65,7 +65,7 @@ def is_faithful(row: Row, text: str) -> bool:
 
 def _usable(row: Row, reply: str) -> str | None:
     """The reply up to the prompt's last word, since the model often goes on to the answer."""
-    words, last = reply.split(), row.prompt.split()[-1]
+    words, last = reply.split(), "".join(row.prompt.split()[-1:])
     for end in (i for i, word in enumerate(words, 1) if word == last):
         if is_faithful(row, text := " ".join(words[:end])):
             return text + row.prompt[len(row.prompt.rstrip()) :]
@@ -135,10 +135,16 @@ class ParaphraseCorruption(BaseStrategy[Paraphrase]):
 
     def _by_rules(self, row: Row) -> str:
         start, last = re.split(r"(?=\s\S+\s*\Z)|\Z", row.prompt, maxsplit=1)
-        if (reworded := replaced(start, ALIKE)) != start and is_faithful(row, reworded + last):
+        phrasal = re.search(
+            r"\b(up|out|in|off|away|over|down|back)\b", row.prompt
+        )  # gave up, passed out
+        reworded = replaced(start, {a: b for a, b in ALIKE.items() if " " in a or not phrasal})
+        if reworded != start and is_faithful(row, reworded + last):
             return reworded + last
         text = row.prompt.lstrip()
-        keeps_capital = tagged(text)[0].kind == "PROPN" or text.startswith(("I ", "I'"))
+        if not text or (first := tagged(text)[0]).tag == "LS":
+            return row.prompt
+        keeps_capital = first.kind == "PROPN" or text.startswith(("I ", "I'"))
         return self.draws(row).choice(OPENERS) + (
             text if keeps_capital else text[0].lower() + text[1:]
         )

@@ -27,38 +27,38 @@ def _bare(participant: Word) -> str:
     return participant.text if participant.kind == "PROPN" else participant.text.split()[-1]
 
 
+def _pairs(words: list[Word], participants: list[Word]) -> list[tuple[Word, Word]]:
+    """Subjects and their objects or, with no verb yet, heads and their modifiers."""
+    with_verb, without = [], []
+    for first, second in itertools.pairwise(participants):
+        between = [word for word in words if first.end <= word.start < second.start]
+        if _bare(first) == _bare(second) or any(word.text in ".?!;:," for word in between):
+            continue
+        if not any(word.kind in ("VERB", "AUX") for word in between):
+            without += [(first, second)] * (first.kind == second.kind)
+        elif between[-1].text not in ("in", "at", "on", "of", "from"):  # a place is no object
+            with_verb.append((first, second))
+    return with_verb or without
+
+
 class RoleSwapCorruption(BaseStrategy[RoleSwap]):
-    def _around_the_answer(self, row: Row, participants: list[Word]) -> dict[str, str]:
-        """If the answer is a participant, it changes places with its likeliest counterpart."""
-        own = next((p for p in participants if _bare(p) == row.answer.strip()), None)
-        if own is None:
+    def _around_the_answer(self, row: Row, words: list[Word]) -> dict[str, str]:
+        """If the answer is a participant, it changes places with its counterpart."""
+        participants, answer = _participants(row.prompt, words), row.answer.strip()
+        if (own := next((p for p in participants if _bare(p) == answer), None)) is None:
             return {}
-        others = [p for p in participants if p.kind == own.kind and _bare(p) != _bare(own)]
-        if not others:
-            return {}
-        other = min(
-            others, key=lambda p: (-mentions(row.prompt, _bare(p)), abs(p.start - own.start))
-        )
-        return {_bare(own): _bare(other), _bare(other): _bare(own)}
+        opposite = [b if a is own else a for a, b in _pairs(words, participants) if own in (a, b)]
+        repeated = [
+            p for p in participants if p.kind == "PROPN" and mentions(row.prompt, p.text) > 1
+        ]
+        others = [p for p in (*repeated, *opposite) if p.kind == own.kind and _bare(p) != answer]
+        return {answer: _bare(others[0]), _bare(others[0]): answer} if others else {}
 
     def corrupt(self, row: Row) -> Row | None:
         words = tagged(row.prompt)
-        participants = _participants(row.prompt, words)
-        if changes := self._around_the_answer(row, participants):
+        if changes := self._around_the_answer(row, words):
             return corrupted_by(row, changes)
-        pairs = [(a, b) for a, b in itertools.pairwise(participants) if _bare(a) != _bare(b)]
-
-        def between(a: Word, b: Word) -> list[Word]:
-            return [word for word in words if a.end <= word.start < b.start]
-
-        clauses = [
-            pair for pair in pairs if all(word.text not in ".?!;" for word in between(*pair))
-        ]
-        with_verb = [
-            pair for pair in clauses if any(w.kind in ("VERB", "AUX") for w in between(*pair))
-        ]
-        # With no verb yet, as in "The keys to the cabinet", head and modifier change places.
-        if not (found := with_verb or [(a, b) for a, b in clauses if a.kind == b.kind]):
+        if not (found := _pairs(words, _participants(row.prompt, words))):
             return None
         subject, other = max(found, key=lambda pair: (pair[0].kind == pair[1].kind, pair[0].start))
         moved, fronted = subject.text, other.text
@@ -81,5 +81,5 @@ class RoleSwapCorruption(BaseStrategy[RoleSwap]):
 
     def vary(self, row: Row) -> Row | None:
         """Only where the answer is a participant, since otherwise the new answer is unknown."""
-        changes = self._around_the_answer(row, _participants(row.prompt, tagged(row.prompt)))
+        changes = self._around_the_answer(row, tagged(row.prompt))
         return varied_by(row, changes) if changes else None

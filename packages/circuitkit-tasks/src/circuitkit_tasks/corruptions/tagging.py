@@ -17,6 +17,9 @@ UNIVERSAL = {
     "ADP": "IN",
     "DET": "DT",
 }
+TITLES = "Mr|Mrs|Ms|Dr|Prof|St|Sir"
+LABEL = re.compile(rf"(?m)^(?:[A-Z][.)]|[A-Z]\w*:)|(?:{TITLES})\b")
+"""An option's letter, a cue such as `Answer:`, or a title: a prompt's frame, and not its words."""
 AUXILIARIES = frozenset("am is are was were be been being has have had do does did".split())
 
 
@@ -47,7 +50,9 @@ def tagged(text: str) -> list[Word]:
     words: list[Word] = []
     for match, (_, tag) in zip(matches, parser.find_tags([m[0] for m in matches]), strict=True):
         before = words[-1] if words else None
-        if match[0].isdecimal():
+        if LABEL.match(text, match.start()):
+            tag = "LS"
+        elif match[0].isdecimal():
             tag = "CD"
         elif (not before or before.text in ".?!:") and match[0].lower() in _plain_nouns():
             tag = lexicon[match[0].lower()]  # a capital at the start of a sentence makes no name

@@ -125,6 +125,13 @@ class TokenSwapCorruption(BaseStrategy[TokenSwap]):
         fits = [
             w for w in words if ({w.tag, w.kind} & self.tags if self.tags else w.kind in CONTENT)
         ]
+        # Half of a name is no word to replace.
+        names = [
+            pair
+            for pair in itertools.pairwise(words)
+            if {w.kind for w in pair} == {"PROPN"} and pair[1].start - pair[0].end == 1
+        ]
+        fits = [w for w in fits if not any(w in pair for pair in names)]
         rank = {kind: i for i, kind in enumerate(CONTENT)}
         return sorted(fits, key=lambda w: (w is words[-1], rank.get(w.kind, 0), -w.start))
 

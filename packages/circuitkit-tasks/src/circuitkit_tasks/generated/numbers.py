@@ -8,6 +8,7 @@ from circuitkit import Row
 from circuitkit_tasks.generated.splits import Draw, generated
 from circuitkit_tasks.generated.words import alike
 
+WORKED = ((35, 21), (62, 17), (48, 13), (54, 29))
 SPANS = """alliance blockade campaign conflict construction crisis dispute drought dynasty empire
 epidemic expedition famine feud friendship journey marriage occupation partnership plague project
 rebellion reign revolution rivalry rule siege strike treaty trial truce voyage war""".split()
@@ -69,14 +70,12 @@ def _greater_than(tokenizer: Any) -> Draw:
 def _arithmetic(sign: int, tokenizer: Any) -> Draw:
     """Operands and results all have two digits, and the two results differ in their first."""
     symbol = "+" if sign > 0 else "-"
-    worked = [
-        f"{a} {symbol} {b} = {a + sign * b}\n" for a, b in ((35, 21), (62, 17), (48, 13), (54, 29))
-    ]
+    worked = [f"{a} {symbol} {b} = {a + sign * b}\n" for a, b in WORKED]
     sums = [
         (a, b, a + sign * b)
         for a in range(10, 100)
         for b in range(10, 100)
-        if 10 <= a + sign * b < 100
+        if 10 <= a + sign * b < 100 and (a, b) not in WORKED
     ]
 
     def draw(draws: random.Random) -> Row:

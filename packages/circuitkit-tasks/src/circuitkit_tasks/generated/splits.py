@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import random
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,9 @@ Draw = Callable[[random.Random], Row]
 
 
 def _is_set_aside(prompt: str | None) -> bool:
-    return hashlib.blake2b((prompt or "").encode(), digest_size=1).digest()[0] < 80
+    # Worked lines before a sum do not make it another sum.
+    text = re.sub(r"(?m)^\d.* = \d+\n", "", prompt or "")
+    return hashlib.blake2b(text.encode(), digest_size=1).digest()[0] < 80
 
 
 def _rows(

@@ -1,0 +1,1 @@
+"""The built-in discovery algorithms, one method or family to a file."""

@@ -1,0 +1,13 @@
+"""A random ranking, as a baseline."""
+
+import torch
+from torch import Tensor
+
+from circuitkit import Experiment
+
+
+def random(experiment: Experiment, options: object) -> Tensor:
+    size = experiment.graph.size
+    return (
+        1 + torch.randperm(size, generator=torch.Generator().manual_seed(experiment.seed))
+    ) / size

@@ -1,0 +1,126 @@
+"""Position-aware EAP (Haklay et al., 2025).
+
+Scores are kept for each position, and each head also gets scores between positions: the effect on
+the metric, to first order, of recomputing its output at one position with one value, one key, or
+the query of one attention score taken from the corrupted run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from circuitkit import Attention, Batch, Example, Experiment, Overrides, Point, Scores, Table
+from circuitkit_algos.options import Peap
+
+SPANS = ["before", "differing", "after", "last"]
+MOST_POSITIONS = 40
+
+
+def spans_of(example: Example, by_token: bool) -> list[int]:
+    """Each token's column: its position, or its place relative to the span that differs."""
+    clean, other = example.clean, example.corrupted or example.clean
+    if by_token:
+        return list(range(len(clean)))
+    differs = [
+        t
+        for t in range(len(clean))
+        if clean[t] != other[example.alignment[t] if example.corrupted else t]
+    ]
+    first, last = (differs[0], differs[-1]) if differs else (len(clean), len(clean))
+    return [(t >= first) + (t > last) for t in range(len(clean) - 1)] + [3]
+
+
+class _Watch(Overrides):
+    def __init__(self) -> None:
+        self.layers: list[Attention] = []
+
+    def attention(self, attention: Attention) -> Tensor:
+        self.layers.append(attention)
+        return attention.fused()
+
+
+def _between(own: Attention, other: Sequence[Tensor], gradient: Tensor) -> Tensor:
+    """[q k v, tile, head, query slot, key slot] from the corrupted q, k and v, and ∂M/∂z."""
+    scores = own.scores(own.query, own.key).double()
+    total = scores.logsumexp(-1, keepdim=True)
+    pattern, worth = (scores - total).exp(), own.against_values(gradient, own.value).double()
+    output = (pattern * worth).sum(-1, keepdim=True)
+    effects = []
+    for query, key in ((other[0], own.key), (own.query, other[1])):
+        weight = (own.scores(query, key).double() - total).exp()
+        # Only this one score changes, so the softmax is renormalised in closed form.
+        changed = (output + (weight - pattern) * worth) / (1 - pattern + weight).clamp_min(1e-300)
+        effects.append((output - changed) * (pattern < 1))
+    effects.append(pattern * (worth - own.against_values(gradient, other[2])))
+    return torch.stack(effects).float()
+
+
+def across_positions(batch: Batch, span_of: Tensor, spans: int) -> Tensor:
+    """[layer, q k v, head, key's span, query's span], summed over the examples."""
+    clean, corrupted, heads = _Watch(), _Watch(), []
+
+    def keep(site: int, value: Tensor) -> Tensor:
+        value = value if site else value.detach().requires_grad_()
+        if site % 2:
+            heads.append(value)
+        return value
+
+    with torch.enable_grad():
+        objective = batch.metric(batch.at_reads(batch.edited(keep, overrides=clean))).sum()
+    gradients, packing = torch.autograd.grad(objective, heads), batch.plan.packing
+    member = torch.zeros(packing.queries.numel(), spans, device=span_of.device)
+    member[packing.query_slots, span_of] = 1  # padding belongs to no span
+    member = member.view(*packing.queries.shape, spans)
+    partners = slice(None) if batch.partners is None else batch.partners
+    layers = []
+    with torch.no_grad():
+        batch.edited(None, overrides=corrupted, corrupted=True)
+        for own, other, gradient in zip(clean.layers, corrupted.layers, gradients, strict=True):
+            replacements = [part[:, partners] for part in (other.query, other.key, other.value)]
+            effects = _between(own, replacements, gradient.view(own.query.shape))
+            layers.append(torch.einsum("pbhqk,bks,bqt->phst", effects, member, member))
+    return torch.stack(layers)
+
+
+def peap(experiment: Experiment, options: Peap) -> Scores:
+    lengths = {len(example.clean) for example in experiment.examples}
+    by_token = options.positions == "tokens" or (
+        options.positions == "auto" and len(lengths) == 1 and max(lengths) <= MOST_POSITIONS
+    )
+    columns = [f"position {t}" for t in range(max(lengths))] if by_token else SPANS
+    shape, spans, crosses = (
+        experiment.graph.shape,
+        len(columns),
+        experiment.intervention == "patching",
+    )
+
+    def total(batch: Batch) -> Tensor:
+        places = [place for example in batch.examples for place in spans_of(example, by_token)]
+        span_of = torch.tensor(places, device=batch.model.device)
+        parts = [batch.attribution([Point()], (span_of, spans))]
+        parts += [across_positions(batch, span_of, spans)] if crosses else []
+        return torch.cat([part.flatten() for part in parts])
+
+    means = experiment.but(everywhere=True).mean(total)
+    within = means[: spans * experiment.graph.size].view(spans, -1)
+    tables = [Table("Scores by position", columns, within.T.clone())]
+    if crosses:
+        rows = [
+            f"A{layer}.{head}<{part}>"
+            for layer in range(shape.layers)
+            for part in "qkv"
+            for head in range(shape.heads)
+        ]
+        pairs = [f"{source} → {target}" for source in columns for target in columns]
+        tables.append(
+            Table(
+                "Attention between positions",
+                pairs,
+                means[within.numel() :].view(len(rows), -1).clone(),
+                rows,
+            )
+        )
+    return Scores(
+        within.abs().sum(0) if options.reduction == "magnitude" else within.sum(0), tuple(tables)
+    )
