@@ -244,7 +244,9 @@ def test_ifr_matches_its_formula():
 @every_family
 @both_levels
 def test_acdc_ends_on_its_own_divergence_however_much_it_speculates(family, level):
-    setup, threshold = experiment(family, level, EQUAL), 0.004 if level == "edge" else 0.05
+    setup = experiment(family, level, EQUAL)
+    (whole,) = acdc.Divergence(setup.batch(range(4)), "kl_div")(torch.zeros(1, setup.graph.size))
+    threshold = whole / (100 if level == "edge" else 8)
     scores = run("acdc", setup, threshold=threshold).values
     assert_close(run("acdc", setup, threshold=threshold, speculation=1).values, scores, 1e-3)
     kept = scores >= 1

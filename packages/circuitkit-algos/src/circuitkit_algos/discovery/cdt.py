@@ -56,7 +56,7 @@ def decompose(batch: Batch, site: int, nodes: slice) -> tuple[Tensor, Tensor]:
     """Follow some nodes of one site.
 
     Returns the [node] effect on the metric, and [node, source] the relevance to each later node:
-    Σ β · (its activation less its mean). Both are summed over the examples.
+    Σ β · (its activation less its reference). Both are summed over the examples.
     """
     graph, delta, layer = batch.graph, batch.delta, max(0, site - 1) // 2
     width = graph.group_sizes[site]
@@ -100,13 +100,18 @@ def _follow_all(batch: Batch) -> Tensor:
 @torch.no_grad()
 def cdt(experiment: Experiment, options: Cdt) -> Tensor:
     """A node scores its best share of any round's top score, plus 1 if it is in the circuit."""
-    experiment = experiment.but(intervention="mean-positional", everywhere=True)
+    # The authors' reference is a mean over corrupted prompts of the same template. A mean over
+    # mixed templates would make β mostly wording, so a row's own corrupted prompt is used if any.
+    reference = experiment.intervention if experiment.paired else "mean-positional"
+    experiment = experiment.but(intervention=reference, everywhere=True)
     graph, table = experiment.graph, experiment.mean(_follow_all)
     layer_of = (graph.site_of_source - 1) // 2
     scores, members, current = torch.zeros(graph.size), ~graph.is_head, table[:, 0].abs()
-    ranked = current
+    ranked, trust = current, 1.0
     while (current * graph.is_head).any():
-        scores = scores.maximum(current / current[graph.is_head].max()).clamp(max=1)
+        # Each round's evidence rests on the one before, so it counts for less.
+        scores = scores.maximum(trust * current / current[graph.is_head].max()).clamp(max=1)
+        trust /= 2
         targets = (
             (ranked * graph.is_head)
             .topk(min(TARGETS, int((ranked * graph.is_head).count_nonzero())))
