@@ -8,10 +8,11 @@ import attrs
 import pytest
 import torch
 
-from circuitkit import Algorithm, Experiment, InputError, Point, checkpoint
+from circuitkit import Algorithm, Experiment, InputError, Point, checkpoint, evaluate_circuit
 from circuitkit.plugins import registry
 from circuitkit_algos import options
 from circuitkit_algos.discovery import acdc, backward_rules, cdt, eap_gp, ibcircuit
+from circuitkit_algos.discovery.soft_top_k import soft_top_k
 from circuitkit_tasks import metrics
 
 import tiny
@@ -245,12 +246,12 @@ def test_ifr_matches_its_formula():
 @both_levels
 def test_acdc_ends_on_its_own_divergence_however_much_it_speculates(family, level):
     setup = experiment(family, level, EQUAL)
-    (whole,) = acdc.Divergence(setup.batch(range(4)), "kl_div")(torch.zeros(1, setup.graph.size))
+    (whole,) = acdc.Divergence(setup, "kl_div")(torch.zeros(1, setup.graph.size))
     threshold = whole / (100 if level == "edge" else 8)
     scores = run("acdc", setup, threshold=threshold).values
     assert_close(run("acdc", setup, threshold=threshold, speculation=1).values, scores, 1e-3)
     kept = scores >= 1
-    (fresh,) = acdc.Divergence(setup.batch(range(4)), "kl_div")(kept[None])
+    (fresh,) = acdc.Divergence(setup, "kl_div")(kept[None])
     assert 0 < kept.sum() < len(kept) and fresh <= threshold * int((~kept).sum())
     assert (
         f"keeps {int(kept.sum())} {level}s, with a divergence of {fresh:.3g}"
@@ -346,11 +347,12 @@ def test_each_runs_from_a_config_and_without_pairs_if_it_says_it_can(able, tmp_p
         ).pruned
 
 
-@pytest.mark.parametrize("name", ["eap-exact", "acdc", "eap-ig"])
+@pytest.mark.parametrize("name", ["eap-exact", "acdc", "eap-ig", "ibcircuit"])
 def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
     settings = {
         "discovery__algorithm": name,
-        "discovery__level": "edge",
+        "discovery__level": "node" if name == "ibcircuit" else "edge",
+        "discovery__num_epochs": 6,
         "discovery__batch_size": 3,
     }
     expected, saves, save = able(8, **settings), itertools.count(), checkpoint.Checkpoint.save
@@ -364,7 +366,7 @@ def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
         patch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
         patch.setattr(checkpoint.Checkpoint, "save", save_then_stop)
         able(8, **settings)
-    resumed = able(8, **settings)
+    resumed = able(8, **settings | {"discovery__batch_size": 2})
     assert any("Resumed" in note for note in resumed.provenance.notes)
     assert_close(resumed.values, expected.values)
     assert not list(Path("results").glob("*.partial"))
@@ -389,3 +391,30 @@ def test_compare_makes_one_table_and_keeps_finished_cells(able_folder, tmp_path)
         found, chance = csv.DictReader(file)
     assert float(found["cpr"]) > float(chance["cpr"]) and float(found["peak_gb"]) > 0
     assert found["task"] == "'=1+1"
+
+
+def test_soft_top_k_keeps_its_budget_and_has_the_published_gradient():
+    draws = torch.Generator().manual_seed(0)
+    scores, pull = (
+        torch.randn(50, generator=draws).requires_grad_(),
+        torch.randn(50, generator=draws),
+    )
+    masks = soft_top_k(scores, torch.tensor([7.5, 30]), 0.5)
+    assert_close(masks.sum(1), [7.5, 30])
+    slopes = masks[0].detach() * (1 - masks[0].detach())
+    expected = slopes / 0.5 * (pull - slopes @ pull / slopes.sum())
+    assert_close(torch.autograd.grad(masks[0] @ pull, scores)[0], expected)
+
+
+def test_learned_rankings_beat_their_baselines_on_their_own_objective(able):
+    def judged(name, **keys):
+        settings = {f"discovery__{key}": value for key, value in keys.items()}
+        return evaluate_circuit(
+            able(48, discovery__algorithm=name, discovery__level="edge", **settings),
+            pillars="curve",
+        )
+
+    start = judged("eap-ig")
+    assert judged("mattr", steps=200).cpr > start.curve["random"]["cpr"] + 0.3
+    assert judged("mask-search", steps=40, objective="performance").cpr > start.cpr
+    assert judged("mask-search", steps=40).cmd < start.cmd

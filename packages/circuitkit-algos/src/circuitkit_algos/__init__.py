@@ -109,6 +109,20 @@ def circuitkit_algorithms() -> list[Algorithm]:
             levels=("node",),
             ablates=False,
         ),
+        Algorithm(
+            "mattr",
+            f"{home}.mattr:mattr",
+            summary="Matryoshka attribution: a learned ranking",
+            options=options.Mattr,
+            gradients="path",
+        ),
+        Algorithm(
+            "mask-search",
+            f"{home}.mask_search:mask_search",
+            summary="A ranking learned for faithfulness or for performance",
+            options=options.MaskSearch,
+            gradients="path",
+        ),
         Algorithm("random", f"{home}.chance:random", summary="A random ranking", ablates=False),
     ]
 

@@ -52,7 +52,10 @@ class Acdc:
     tao_bases: tuple[float, ...] = attrs.field(
         default=(), validator=attrs.validators.deep_iterable(attrs.validators.gt(0))
     )
-    tao_exps: tuple[float, ...] = ()
+    tao_exps: tuple[float, ...] = attrs.field(
+        default=(),
+        validator=attrs.validators.deep_iterable([at_least(-12), attrs.validators.le(12)]),
+    )
     """With either of these two, every base × 10^exp is run in place of `threshold`."""
     faithfulness_target: Literal["kl_div", "mse"] = "kl_div"
     sample_size: int = attrs.field(default=8, validator=at_least(1))
@@ -83,6 +86,24 @@ class Ibcircuit:
 @attrs.frozen(kw_only=True)
 class Cdt:
     sample_size: int = attrs.field(default=16, validator=at_least(2))
+
+
+@attrs.frozen(kw_only=True)
+class Mattr:
+    steps: int | None = attrs.field(default=None, validator=at_least(1))
+    learning_rate: float = attrs.field(default=0.05, validator=attrs.validators.gt(0))
+    temperature: float = attrs.field(default=0.5, validator=attrs.validators.gt(0))
+    pairs_per_step: int = attrs.field(default=1, validator=at_least(1))
+    budgets: Literal["uniform", "log-uniform"] = "uniform"
+
+
+@attrs.frozen(kw_only=True)
+class MaskSearch:
+    objective: Literal["faithful", "performance"] = "faithful"
+    steps: int | None = attrs.field(default=None, validator=at_least(0))
+    learning_rate: float | None = attrs.field(default=None, validator=at_least(0))
+    pairs_per_step: int = attrs.field(default=8, validator=at_least(1))
+    swap_rounds: int = attrs.field(default=2, validator=at_least(0))
 
 
 @attrs.frozen(kw_only=True)

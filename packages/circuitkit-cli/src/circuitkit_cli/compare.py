@@ -13,11 +13,23 @@ import rich_click as click
 
 from circuitkit import InputError, Monitor
 from circuitkit.config.discovery import read_discovery
+from circuitkit.errors import first_line
 from circuitkit.files import check_writable, csv_bytes, json_bytes, read_json, write_files
 from circuitkit_cli.discover import parse_settings
 from circuitkit_cli.display import console, say, table
 
-COLUMNS = ("model", "task", "algorithm", "level", "cpr", "cmd", "seconds", "peak_gb", "note")
+COLUMNS = (
+    "model",
+    "task",
+    "algorithm",
+    "level",
+    "cpr",
+    "cmd",
+    "seconds",
+    "peak_gb",
+    "rows",
+    "note",
+)
 
 
 def _peak_gigabytes(device: Any) -> float | None:
@@ -69,6 +81,7 @@ def _measure(overrides: dict[str, Any], rows: str | None, known: dict[str, Any])
     return cell | {
         "cpr": report["cpr"],
         "cmd": report["cmd"],
+        "rows": len(circuit.provenance.lines),
         "note": note,
         "inputs": key,
         "file": file_digest(request.output_path),
@@ -84,9 +97,7 @@ def _shown(value: Any) -> str:
 @click.option("-m", "--models", required=True, metavar="A,B")
 @click.option("-t", "--tasks", required=True, metavar="A,B", help="Names or task files.")
 @click.option("-a", "--algorithms", required=True, metavar="A,B")
-@click.option(
-    "-l", "--level", default="node", metavar="LEVEL", help="node (default), neuron or edge."
-)
+@click.option("-l", "--level", metavar="LEVEL", help="node (default), neuron or edge.")
 @click.option("-n", "--num-examples", metavar="N", help="Rows for discovery and for evaluation.")
 @click.option("--precision", metavar="DTYPE")
 @click.option(
@@ -107,7 +118,7 @@ def compare(
     models: str,
     tasks: str,
     algorithms: str,
-    level: str,
+    level: str | None,
     num_examples: str | None,
     precision: str | None,
     settings: tuple[str, ...],
@@ -119,16 +130,17 @@ def compare(
         parse_settings(settings, ("model", "discovery", "pruning"), "discovery."),
     )
     check_writable(folder / "table.csv")
-    shared |= {
+    flags = {
         "discovery.level": level,
         "model.precision": precision,
         "discovery.data_params.num_examples": num_examples,
     }
+    shared |= {key: value for key, value in flags.items() if value is not None}
     jobs = {}
     for model, task, algorithm in itertools.product(
         *([name.strip() for name in names.split(",")] for names in (models, tasks, algorithms))
     ):
-        overrides = {key: value for key, value in shared.items() if value is not None}
+        overrides = dict(shared)
         overrides |= {"model.name": model, "discovery.task": task, "discovery.algorithm": algorithm}
         request = read_discovery({}, overrides)  # every cell is checked before any is run
         if (path := folder / request.output_path.name) in jobs:
@@ -136,36 +148,38 @@ def compare(
                 f"Two cells would both write {path}; give each model and task its own name"
             )
         labels = dict(
-            zip(COLUMNS, (model, request.task.name, request.algorithm.name, level), strict=False)
+            zip(
+                COLUMNS,
+                (model, request.task.name, request.algorithm.name, request.settings.level),
+                strict=False,
+            )
         )
         jobs[path] = overrides | {"output_path": str(path)}, labels
     cells: dict[str, Any] = {}
     with contextlib.suppress(InputError, TypeError, ValueError):
         cells = dict(read_json(folder / "cells.json"))
     rows, failures = [], 0
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for number, (path, (overrides, labels)) in enumerate(jobs.items(), 1):
-            try:
-                cell = cells[path.name] = pool.submit(
-                    _measure, overrides, num_examples, cells.get(path.name, {})
-                ).result()
-            except InputError as error:
-                cell, failures = {"note": str(error)}, failures + 1
-            console(stderr=True).print(
-                f"[{number}/{len(jobs)}] {path.stem}"
-                + " (kept from before)" * cell.get("reused", 0),
-                soft_wrap=True,
-            )
-            rows.append([(labels | cell).get(column) for column in COLUMNS])
-            write_files(
-                {
-                    folder / "cells.json": json_bytes(cells),
-                    folder / "table.csv": csv_bytes([COLUMNS, *rows]),
-                }
-            )
-    table(COLUMNS, [list(map(_shown, row)) for row in rows], numbers=COLUMNS[4:8])
+    for number, (path, (overrides, labels)) in enumerate(jobs.items(), 1):
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                work = pool.submit(_measure, overrides, num_examples, cells.get(path.name, {}))
+                cell = cells[path.name] = work.result()
+        except (
+            InputError,
+            RuntimeError,
+            MemoryError,
+        ) as error:  # out of memory must not end a sweep
+            cell, failures = {"note": first_line(error)}, failures + 1
+        kept = " (kept from before)" * cell.get("reused", 0)
+        console(stderr=True).print(f"[{number}/{len(jobs)}] {path.stem}{kept}", soft_wrap=True)
+        rows.append([(labels | cell).get(column) for column in COLUMNS])
+        write_files(
+            {
+                folder / "cells.json": json_bytes(cells),
+                folder / "table.csv": csv_bytes([COLUMNS, *rows]),
+            }
+        )
+    table(COLUMNS, [list(map(_shown, row)) for row in rows], numbers=COLUMNS[4:9])
     say(f"\nWrote {folder / 'table.csv'}")
     if failures:
         raise InputError(f"{failures} of {len(jobs)} cells failed; see the table's notes")

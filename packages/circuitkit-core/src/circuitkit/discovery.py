@@ -10,7 +10,7 @@ import torch
 from circuitkit import __version__
 from circuitkit.checkpoint import Checkpoint
 from circuitkit.circuit import Circuit, Provenance, Scores
-from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
+from circuitkit.config.discovery import ConfigLike, DataParams, Discovery, read_discovery
 from circuitkit.config.document import plain
 from circuitkit.data.example import Example
 from circuitkit.data.preparing import Sample, prepare
@@ -85,14 +85,21 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
     """Run a checked request on a loaded model."""
     for note in request.notes:
         monitor.note(note)
+    if request.rows < request.settings.data_params.num_examples:
+        monitor.note(
+            f"'{request.algorithm.name}' uses {request.rows} rows; its sample_size sets how many."
+        )
     sample = draw_rows(request, model, monitor)
     experiment = set_up(request, model, sample.examples, monitor)
     settle_precision(experiment)
+    settings = attrs.evolve(request.settings, batch_size=None, data_params=DataParams())
     inputs = (
         model.fingerprint,
         model.precision,
         sample.fingerprint,
-        request.resolved()["discovery"],
+        request.task.metric,
+        settings,
+        request.options,
     )
     checkpoint = Checkpoint(request.output_path.with_suffix(".partial"), repr(inputs), monitor)
     experiment = experiment.but(checkpoint=checkpoint)

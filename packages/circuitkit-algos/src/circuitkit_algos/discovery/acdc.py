@@ -8,15 +8,14 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment, Scores
+from circuitkit import Experiment, Graph, Scores
 from circuitkit_algos.options import Acdc
 
 
-def visiting_order(batch: Batch) -> list[tuple[int | None, list[int]]]:
+def visiting_order(graph: Graph) -> list[tuple[int | None, list[int]]]:
     """For each destination, last first: its node, and its incoming edges, latest source first."""
-    graph = batch.graph
     if graph.level == "node":
-        return [(None, list(reversed(range(graph.size))))]
+        return [(None, nodes.tolist()) for nodes in torch.arange(graph.size).flip(0).split(32)]
     edges = torch.arange(graph.size).split(graph.wiring.sum(1).tolist())
     return [
         (node, into.flip(0).tolist())
@@ -27,25 +26,29 @@ def visiting_order(batch: Batch) -> list[tuple[int | None, list[int]]]:
 class Divergence:
     """The mean distance of each mask's logits from the whole model's."""
 
-    def __init__(self, batch: Batch, kind: str) -> None:
-        self.batch, self.kind = batch, kind
-        self.logits = batch.readout(batch.clean.hidden).logits()
-        self.log_p = self.logits.log_softmax(-1)
+    def __init__(self, experiment: Experiment, kind: str) -> None:
+        self.batches, self.kind = list(experiment.batches()), kind
+        clean = (batch.readout(batch.clean.hidden).logits() for batch in self.batches)
+        self.wanted = [logits if kind == "mse" else logits.log_softmax(-1) for logits in clean]
+
+    def _distances(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        """-> [mask, read]"""
+        if self.kind == "mse":
+            return (logits - wanted).square().mean(2)
+        return (wanted.exp() * (wanted - logits.log_softmax(-1))).sum(2)
 
     def __call__(self, masks: Tensor) -> list[float]:
-        values = []
-        for hidden in self.batch.masked(masks).split(4):  # whole-vocabulary logits are large
-            logits = self.batch.readout(hidden).logits()
-            if self.kind == "mse":
-                values += (logits - self.logits).square().mean((1, 2)).tolist()
-            else:
-                values += (
-                    (self.log_p.exp() * (self.log_p - logits.log_softmax(-1)))
-                    .sum(2)
-                    .mean(1)
-                    .tolist()
-                )
-        return values
+        parts = [
+            # A few masks at a time, since logits over the whole vocabulary are large.
+            torch.cat(
+                [
+                    self._distances(batch.readout(h).logits(), wanted)
+                    for h in batch.masked(masks).split(4)
+                ]
+            )
+            for batch, wanted in zip(self.batches, self.wanted, strict=True)
+        ]
+        return torch.cat(parts, 1).mean(1).tolist()
 
 
 @attrs.define
@@ -82,8 +85,8 @@ def advance(
 @torch.no_grad()
 def acdc(experiment: Experiment, options: Acdc) -> Scores:
     """A score's whole part counts the thresholds survived. Its fraction ranks by cost."""
-    batch, graph = experiment.batch(range(len(experiment.examples))), experiment.graph
-    divergence, order = Divergence(batch, options.faithfulness_target), visiting_order(batch)
+    graph = experiment.graph
+    divergence, order = Divergence(experiment, options.faithfulness_target), visiting_order(graph)
     thresholds = options.thresholds
     fresh = [
         (torch.ones(graph.size, dtype=torch.bool), torch.full((graph.size,), -torch.inf))

@@ -102,7 +102,10 @@ def cdt(experiment: Experiment, options: Cdt) -> Tensor:
     """A node scores its best share of any round's top score, plus 1 if it is in the circuit."""
     # The authors' reference is a mean over corrupted prompts of the same template. A mean over
     # mixed templates would make β mostly wording, so a row's own corrupted prompt is used if any.
-    reference = experiment.intervention if experiment.paired else "mean-positional"
+    reference = experiment.intervention
+    if reference == "patching" and not experiment.paired:
+        reference = "mean-positional"
+        experiment.monitor.note("With no corrupted prompts, cdt's reference is mean-positional.")
     experiment = experiment.but(intervention=reference, everywhere=True)
     graph, table = experiment.graph, experiment.mean(_follow_all)
     layer_of = (graph.site_of_source - 1) // 2

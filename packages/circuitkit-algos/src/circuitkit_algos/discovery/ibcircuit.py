@@ -40,6 +40,10 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
     graph, device, count = experiment.graph, experiment.model.device, len(experiment.examples)
     if count < 2:
         raise InputError("ibcircuit needs two or more rows, to know how activations vary")
+    if (experiment.batch_size or count) < count:
+        experiment.monitor.note(
+            "ibcircuit needs its rows in one pass; lower sample_size to save memory."
+        )
     batch = experiment.but(everywhere=True).batch(range(count))
     (group, averaging), (example_of, _) = _averaging(batch), batch.by_example
     gated = torch.stack(graph.kinds(options.scope)).any(0).to(device)
@@ -72,7 +76,12 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
         noise = mean + spread * torch.randn(live.shape, generator=draws, device=device)
         return torch.lerp(noise, live, gate.sigmoid()).view_as(value)
 
-    for step in range(options.num_epochs):
+    done = 0
+    if saved := experiment.checkpoint.load(None):
+        done, gates.data = saved["done"], saved["gates"].to(device)
+        optimizer.load_state_dict(saved["optimizer"])
+        draws.set_state(saved["draws"])
+    for step in range(done, options.num_epochs):
         readout = batch.readout(batch.at_reads(batch.edited(bottleneck)))
         if options.alpha_loss == "kl":
             distortion = (log_p.exp() * (log_p - readout.logits().log_softmax(-1))).sum(-1).mean()
@@ -83,5 +92,11 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
         (gates.grad,) = torch.autograd.grad(loss, gates)
         optimizer.step()
         costs.clear()
+        state = {
+            "gates": gates.detach(),
+            "optimizer": optimizer.state_dict(),
+            "draws": draws.get_state(),
+        }
+        experiment.checkpoint.save(state | {"done": step + 1})
         experiment.monitor.progress("Training gates", (step + 1) / options.num_epochs)
     return torch.where(gated, gates.detach().sigmoid().mean(0), 1)

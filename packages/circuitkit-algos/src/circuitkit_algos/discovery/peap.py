@@ -28,7 +28,8 @@ def spans_of(example: Example, by_token: bool) -> list[int]:
         if clean[t] != other[example.alignment[t] if example.corrupted else t]
     ]
     first, last = (differs[0], differs[-1]) if differs else (len(clean), len(clean))
-    return [(t >= first) + (t > last) for t in range(len(clean) - 1)] + [3]
+    scored = len(example.targets)
+    return [(t >= first) + (t > last) for t in range(len(clean) - scored)] + [3] * scored
 
 
 class _Watch(Overrides):
@@ -42,15 +43,16 @@ class _Watch(Overrides):
 
 def _between(own: Attention, other: Sequence[Tensor], gradient: Tensor) -> Tensor:
     """[q k v, tile, head, query slot, key slot] from the corrupted q, k and v, and ∂M/∂z."""
-    scores = own.scores(own.query, own.key).double()
+    wide = torch.float32 if gradient.is_mps else torch.float64
+    scores = own.scores(own.query, own.key).to(wide)
     total = scores.logsumexp(-1, keepdim=True)
-    pattern, worth = (scores - total).exp(), own.against_values(gradient, own.value).double()
+    pattern, worth = (scores - total).exp(), own.against_values(gradient, own.value).to(wide)
     output = (pattern * worth).sum(-1, keepdim=True)
     effects = []
     for query, key in ((other[0], own.key), (own.query, other[1])):
-        weight = (own.scores(query, key).double() - total).exp()
+        weight = (own.scores(query, key).to(wide) - total).exp()
         # Only this one score changes, so the softmax is renormalised in closed form.
-        changed = (output + (weight - pattern) * worth) / (1 - pattern + weight).clamp_min(1e-300)
+        changed = (output + (weight - pattern) * worth) / (1 - pattern + weight).clamp_min(1e-30)
         effects.append((output - changed) * (pattern < 1))
     effects.append(pattern * (worth - own.against_values(gradient, other[2])))
     return torch.stack(effects).float()

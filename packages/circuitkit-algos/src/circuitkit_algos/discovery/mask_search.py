@@ -1,0 +1,135 @@
+"""Learn a ranking for the sizes at which circuits are judged.
+
+It starts from integrated-gradient scores, and trains them through soft top-k masks as MAttr does.
+Each example of a step has its own budget, drawn from MIB's sizes by their weights, and the masks
+harden as training goes on. On a small graph it ends with exact swaps.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from circuitkit import Batch, Experiment, Point, share
+from circuitkit_algos.discovery.soft_top_k import soft_top_k, training_batches
+from circuitkit_algos.options import Integration, MaskSearch
+from circuitkit_algos.pillars.curve import FRACTIONS, area
+
+TEMPERATURES = (0.5, 0.15)
+SMALL_GRAPH = 2000
+PROPOSALS = 3
+"""At each size, this many of the worst kept and of the best dropped components are paired."""
+
+
+def judged_sizes(count: int) -> tuple[Tensor, Tensor]:
+    """MIB's sizes at which a ranking matters, and the weight of each in its area."""
+    sizes, weights = (
+        torch.tensor([share(f, count) for f in FRACTIONS]),
+        area(torch.eye(len(FRACTIONS))),
+    )
+    matters = (sizes > 1) & (sizes < count)
+    return sizes[matters], weights[matters]
+
+
+def _start(experiment: Experiment, faithful: bool) -> Tensor:
+    """Log-odds of rank, so that a budget's soft edge spans a like share of it at any size."""
+    alphas = Integration().alphas if experiment.intervention == "patching" else [0.5]
+    scores = sum(
+        batch.attribution([Point(alpha) for alpha in alphas])
+        for batch in experiment.batches("Starting")
+    )
+    ranks = torch.as_tensor(abs(scores) if faithful else scores).argsort(descending=True).argsort()
+    return -((ranks + 0.5) / len(ranks)).logit()
+
+
+def _loss(batch: Batch, values: Tensor, faithful: bool) -> Tensor:
+    """[mask, example] metric values -> their losses."""
+    return (values - batch.metric(batch.clean.hidden)).abs() if faithful else -values
+
+
+@torch.enable_grad()
+def _train(experiment: Experiment, scores: Tensor, options: MaskSearch) -> Tensor:
+    sizes, weights = judged_sizes(len(scores))
+    steps = (150 if len(scores) <= SMALL_GRAPH else 500) if options.steps is None else options.steps
+    draws = torch.Generator().manual_seed(experiment.seed)
+    optimizer = torch.optim.Adam([scores.requires_grad_()], betas=(0.9, 0.99))
+    faithful = options.objective == "faithful"
+    rate = options.learning_rate or (0.05 if faithful else 0.3)
+    for step, batch in enumerate(
+        training_batches(experiment, options.pairs_per_step, steps, draws)
+    ):
+        done = step / steps
+        optimizer.param_groups[0]["lr"] = rate * min(1, 3 * (1 - done))
+        # By the root of the weight, since the small sizes have the most to learn.
+        drawn, example_size = (
+            weights.sqrt()
+            .multinomial(len(batch.examples), True, generator=draws)
+            .unique(return_inverse=True)
+        )
+        temperature = TEMPERATURES[0] * (TEMPERATURES[1] / TEMPERATURES[0]) ** done
+        masks = soft_top_k(scores, sizes[drawn].to(scores.device), temperature)[example_size]
+        loss = _loss(batch, batch.measure(masks[None]), faithful).mean()
+        (scores.grad,) = torch.autograd.grad(loss, scores)
+        optimizer.step()
+    return scores.detach()
+
+
+class _Swaps:
+    """Local search on the measure itself. Gradients at the hard masks propose the swaps."""
+
+    def __init__(self, experiment: Experiment, faithful: bool) -> None:
+        self.experiment, self.faithful = experiment.but(reuse=True), faithful
+        self.sizes, self.weights = judged_sizes(experiment.graph.size)
+        self.full = float(
+            self.experiment.per_example(lambda batch: batch.metric(batch.clean.hidden)).mean()
+        )
+        self._means: dict[bytes, float] = {}
+
+    @torch.no_grad()
+    def mean(self, mask: Tensor) -> float:
+        if (key := mask.numpy().tobytes()) not in self._means:
+            kept = self.experiment.graph.without_dead_ends(mask)[None]
+            self._means[key] = float(
+                self.experiment.per_example(lambda batch: batch.measure(kept)).mean()
+            )
+        return self._means[key]
+
+    def loss(self, ranks: Tensor) -> float:
+        means = torch.tensor([self.mean(ranks < size) for size in self.sizes])
+        return float(self.weights @ ((means - self.full).abs() if self.faithful else -means))
+
+    @torch.enable_grad()
+    def improve(self, ranks: Tensor, size: Tensor) -> Tensor:
+        kept = ranks < size
+        # Just inside the corners, so that a dropped component's own inputs show in its gradient.
+        mask = (0.1 + 0.85 * kept.float())[None].requires_grad_()
+        wanted = -1 if self.faithful and self.mean(kept) > self.full else 1
+        slopes = [
+            torch.autograd.grad(b.measure(mask).sum(), mask)[0][0]
+            for b in self.experiment.batches()
+        ]
+        worth = wanted * torch.stack(slopes).sum(0)
+        worst = worth.masked_fill(~kept, torch.inf).argsort()[: min(PROPOSALS, size)]
+        best = worth.masked_fill(kept, -torch.inf).argsort(descending=True)[:PROPOSALS]
+        for leaving, entering in itertools.product(worst.tolist(), best.tolist()):
+            if ranks[leaving] < size <= ranks[entering]:
+                # Each moves only to the boundary, and those between shift by one.
+                places = ranks.double().index_put(
+                    (torch.tensor([leaving, entering]),), size - torch.tensor([0.25, 0.75]).double()
+                )
+                if self.loss(trial := places.argsort().argsort()) < self.loss(ranks):
+                    ranks = trial
+        return ranks
+
+
+def mask_search(experiment: Experiment, options: MaskSearch) -> Tensor:
+    faithful, count = options.objective == "faithful", experiment.graph.size
+    scores = _train(experiment, _start(experiment, faithful), options).cpu()
+    ranks = scores.argsort(descending=True).argsort()
+    if count <= SMALL_GRAPH and options.swap_rounds:
+        search = _Swaps(experiment, faithful)
+        turns = [size for _ in range(options.swap_rounds) for size in search.sizes]
+        for turn, size in enumerate(turns, 1):
+            ranks = search.improve(ranks, size)
+            experiment.monitor.progress("Swapping", turn / len(turns))
+    return (scores.sort(descending=True).values - scores.min())[ranks]
