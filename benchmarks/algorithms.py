@@ -50,7 +50,7 @@ def main() -> None:
         heads = [node[1:] for node in circuit.top_nodes(10**6) if node.startswith("A")]
         found = len(set(heads[:26]) & set(KNOWN_HEADS))
         print(
-            f"| `{name}` | {report.cpr:.2f} | {report.cmd:.3f} | {seconds:.0f} | {found} |",
+            f"| `{name}` | {report.cpr:.3f} | {report.cmd:.4f} | {seconds:.0f} | {found} |",
             flush=True,
         )
 

@@ -101,7 +101,7 @@ class Mattr:
 class MaskSearch:
     objective: Literal["faithful", "performance"] = "faithful"
     steps: int | None = attrs.field(default=None, validator=at_least(0))
-    learning_rate: float | None = attrs.field(default=None, validator=at_least(0))
+    learning_rate: float | None = attrs.field(default=None, validator=at_least(1e-9))
     pairs_per_step: int = attrs.field(default=8, validator=at_least(1))
     swap_rounds: int = attrs.field(default=2, validator=at_least(0))
 

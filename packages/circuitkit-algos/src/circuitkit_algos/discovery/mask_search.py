@@ -7,6 +7,7 @@ harden as training goes on. On a small graph it ends with exact swaps.
 
 import itertools
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -15,10 +16,27 @@ from circuitkit_algos.discovery.soft_top_k import soft_top_k, training_batches
 from circuitkit_algos.options import Integration, MaskSearch
 from circuitkit_algos.pillars.curve import FRACTIONS, area
 
-TEMPERATURES = (0.5, 0.15)
 SMALL_GRAPH = 2000
-PROPOSALS = 3
+PROPOSALS = 4
 """At each size, this many of the worst kept and of the best dropped components are paired."""
+
+
+@attrs.frozen
+class _Recipe:
+    learning_rate: float
+    temperatures: tuple[float, float]
+    """At the first step and at the last."""
+    weight_power: float
+    """Sizes are drawn by this power of their weights."""
+    steps: tuple[int, int]
+    """On a small graph and on a large one."""
+
+
+RECIPES = {
+    # Large circuits are faithful from the start, so small ones get more than their weight.
+    "faithful": _Recipe(0.05, (0.5, 0.15), 0.5, (150, 150)),
+    "performance": _Recipe(0.3, (1.0, 0.4), 1, (300, 850)),
+}
 
 
 def judged_sizes(count: int) -> tuple[Tensor, Tensor]:
@@ -50,23 +68,24 @@ def _loss(batch: Batch, values: Tensor, faithful: bool) -> Tensor:
 @torch.enable_grad()
 def _train(experiment: Experiment, scores: Tensor, options: MaskSearch) -> Tensor:
     sizes, weights = judged_sizes(len(scores))
-    steps = (150 if len(scores) <= SMALL_GRAPH else 500) if options.steps is None else options.steps
+    recipe = RECIPES[options.objective]
+    steps = recipe.steps[len(scores) > SMALL_GRAPH] if options.steps is None else options.steps
     draws = torch.Generator().manual_seed(experiment.seed)
     optimizer = torch.optim.Adam([scores.requires_grad_()], betas=(0.9, 0.99))
     faithful = options.objective == "faithful"
-    rate = options.learning_rate or (0.05 if faithful else 0.3)
+    rate = options.learning_rate or recipe.learning_rate
+    hot, cold = recipe.temperatures
     for step, batch in enumerate(
         training_batches(experiment, options.pairs_per_step, steps, draws)
     ):
         done = step / steps
         optimizer.param_groups[0]["lr"] = rate * min(1, 3 * (1 - done))
-        # By the root of the weight, since the small sizes have the most to learn.
         drawn, example_size = (
-            weights.sqrt()
+            (weights**recipe.weight_power)
             .multinomial(len(batch.examples), True, generator=draws)
             .unique(return_inverse=True)
         )
-        temperature = TEMPERATURES[0] * (TEMPERATURES[1] / TEMPERATURES[0]) ** done
+        temperature = hot * (cold / hot) ** done
         masks = soft_top_k(scores, sizes[drawn].to(scores.device), temperature)[example_size]
         loss = _loss(batch, batch.measure(masks[None]), faithful).mean()
         (scores.grad,) = torch.autograd.grad(loss, scores)
