@@ -143,3 +143,11 @@ def test_exact_patching_matches_the_reference():
         "gpt2", "float32", algorithm="eap-exact", data_params={"num_examples": 16, "shuffle": False}
     ).scores
     assert_close([scores[name] for name in expected], list(expected.values()), 1e-3)
+
+
+def test_pythia_in_float16_gives_right_scores():
+    rows = {"algorithm": "eap", "data_params": {"num_examples": 8}}
+    half, exact = (
+        discover("EleutherAI/pythia-70m", dtype, **rows) for dtype in ("float16", "float32")
+    )
+    assert_close(half.values, exact.values, 0.05)

@@ -159,3 +159,10 @@ def test_a_gap_among_the_options_does_not_move_the_answer(tmp_path):
     assert posed(tmp_path, [whole | {"x": "", "z": "red"}, whole], schema).answer == ""
     with pytest.raises(InputError, match=r"must hold \{choices"):
         posed(tmp_path, whole, schema, prompt_template="Q: {prompt}")
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(4 * 2**30 + 1)
+    with pytest.raises(InputError, match="4 GiB"):
+        read(tmp_path, path="huge")
