@@ -139,9 +139,7 @@ class Evaluation:
     @cached_property
     def selectable(self) -> Tensor:
         """[component] False for what is always kept: `input`, and all outside the pruning scope."""
-        return (
-            torch.stack(self.circuit.graph.kinds(self.circuit.pruning.scope)).any(0) & self.scored
-        )
+        return self.circuit.graph.in_scope(self.circuit.pruning.scope) & self.scored
 
     def size_at(self, fraction: float) -> int:
         return share(fraction, int(self.scored.sum()))

@@ -73,12 +73,15 @@ class Graph:
         """[source]"""
         return torch.tensor([name.startswith("M") for name in self.sources])
 
+    @property
+    def site_sizes(self) -> list[int]:
+        """How many sources each site has."""
+        return [1, *[self.shape.heads, 1] * self.shape.layers]
+
     @cached_property
     def site_of_source(self) -> Tensor:
         """[source]"""
-        return torch.repeat_interleave(
-            torch.tensor([1, *[self.shape.heads, 1] * self.shape.layers])
-        )
+        return torch.repeat_interleave(torch.tensor(self.site_sizes))
 
     @cached_property
     def fan_in(self) -> list[tuple[int, int]]:
@@ -121,7 +124,7 @@ class Graph:
         """Components in each site or, at edge level, in each group of `fan_in`."""
         if self.level == "edge":
             return [destinations * sources for destinations, sources in self.fan_in]
-        sites = self.widths.split([1, *[self.shape.heads, 1] * self.shape.layers])
+        sites = self.widths.split(self.site_sizes)
         return [int(site.sum()) for site in sites]
 
     @property
@@ -170,6 +173,10 @@ class Graph:
         if scope == "both":
             return [torch.ones_like(heads)] if self.level == "edge" else [heads, mlps]
         return [heads if scope == "heads" else mlps]
+
+    def in_scope(self, scope: Scope) -> Tensor:
+        """[component] What may be removed."""
+        return torch.stack(self.kinds(scope)).any(0)
 
     def reaching_logits(self, kept: Tensor) -> Tensor:
         """[edge] -> [source + 1] The nodes with a kept path to `logits`, which comes last."""

@@ -16,7 +16,7 @@ def prob_diff(readout: Readout) -> Tensor:
 
 
 def logprob(readout: Readout) -> Tensor:
-    return readout.right() - readout.logits().logsumexp(-1)
+    return readout.log_probability()
 
 
 def negative_kl(readout: Readout) -> Tensor:

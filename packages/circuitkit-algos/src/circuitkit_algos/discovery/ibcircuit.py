@@ -46,7 +46,7 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
         )
     batch = experiment.but(everywhere=True).batch(range(count))
     (group, averaging), (example_of, _) = _averaging(batch), batch.by_example
-    gated = torch.stack(graph.kinds(options.scope)).any(0).to(device)
+    gated = graph.in_scope(options.scope).to(device)
     gated_sites = [bool(part.any()) for part in gated.split(graph.group_sizes)]
     draws = torch.Generator(device).manual_seed(experiment.seed)
     gates = (
@@ -86,7 +86,7 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
         if options.alpha_loss == "kl":
             distortion = (log_p.exp() * (log_p - readout.logits().log_softmax(-1))).sum(-1).mean()
         else:
-            before, after = (r.right() - r.logits().logsumexp(-1) for r in (clean, readout))
+            before, after = clean.log_probability(), readout.log_probability()
             distortion = (after.mean() - before.mean()).abs()
         loss = options.alpha * distortion + options.beta * torch.stack(costs).mean()
         (gates.grad,) = torch.autograd.grad(loss, gates)

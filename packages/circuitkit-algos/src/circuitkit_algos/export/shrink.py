@@ -14,11 +14,6 @@ from transformers.pytorch_utils import Conv1D
 from circuitkit import Block, Model
 
 
-def _used(projection: Any, units: int) -> Tensor:
-    """[unit] Whether the projection reads each head or neuron."""
-    return projection.source.any(0).view(units, -1).any(1).cpu()
-
-
 def _first(used: Tensor, count: int) -> Tensor:
     """Indices along the last axis of all that is used, made up to `count`, in their order."""
     return (~used).int().argsort(dim=-1, stable=True)[..., :count].sort().values
@@ -59,9 +54,9 @@ class Shrunk:
     def zeroed(self) -> tuple[int, int]:
         """How many heads and MLP neurons of the checkpoint are only zeros."""
         shape = self.model.shape
-        heads = sum(self.heads - int(_used(block.w_o, shape.heads).sum()) for block in self.blocks)
+        heads = sum(self.heads - int(block.w_o.reads(shape.heads).sum()) for block in self.blocks)
         return heads, sum(
-            self.width - int(_used(block.w_down, shape.d_mlp).sum()) for block in self.blocks
+            self.width - int(block.w_down.reads(shape.d_mlp).sum()) for block in self.blocks
         )
 
     def _keep(self, projection: Any, index: Tensor, outputs: bool) -> None:
@@ -76,7 +71,7 @@ class Shrunk:
 
     def _narrow_mlps(self) -> int:
         full = self.model.shape.d_mlp
-        used = torch.stack([_used(block.w_down, full) for block in self.blocks])
+        used = torch.stack([block.w_down.reads(full) for block in self.blocks])
         width = max(1, int(used.sum(1).max()))
         if width < full:
             self.changes[self.model.family.mlp_width_key] = width
@@ -100,7 +95,7 @@ class Shrunk:
         heads, groups, d_head = self.blocks[0].heads, self.blocks[0].kv_heads, self.blocks[0].d_head
         if not self.model.family.explicit_head_dim:
             return heads
-        used = torch.stack([_used(block.w_o, heads).view(groups, -1) for block in self.blocks])
+        used = torch.stack([block.w_o.reads(heads).view(groups, -1) for block in self.blocks])
         sizes = sorted(
             (count * size, count)
             for count in range(max(1, int(used.any(2).sum(1).max())), groups + 1)

@@ -79,16 +79,12 @@ def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage
     return passages[:-held_out], passages[-held_out:]
 
 
-def _log_probability(readout: Readout) -> torch.Tensor:
-    return readout.right() - readout.logits().logsumexp(-1)
-
-
 @torch.no_grad()
 def loss(model: Model, passages: list[Passage]) -> float:
     """Mean cross-entropy in nats for each token after a passage's second."""
     examples = [
         Example(p[:-1], None, tuple(Target((token,), ()) for token in p[2:])) for p in passages
     ]
-    experiment = Experiment(model, examples, _log_probability)
+    experiment = Experiment(model, examples, Readout.log_probability)
     total = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden)).sum()
     return -float(total) / sum(len(example.targets) for example in examples)

@@ -66,9 +66,7 @@ def choose(job: Job, options: Prune) -> Removal:
     protected = protected_layers(model, options)
 
     def free(projections: list[Any], units: int) -> Tensor:
-        alive = torch.stack(
-            [part.source.any(0).view(units, -1).any(1).cpu() for part in projections]
-        )
+        alive = torch.stack([part.reads(units) for part in projections])
         alive[list(protected)] = False
         return alive
 

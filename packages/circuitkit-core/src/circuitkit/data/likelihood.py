@@ -19,10 +19,6 @@ BEAM = 8
 """Beginnings of several-token answers that are followed further for each row, at each token."""
 
 
-def _log_probability(readout: Readout) -> Tensor:
-    return readout.right() - readout.logits().logsumexp(-1)
-
-
 @torch.no_grad()
 def prefers_leading_space(model: Model, encoder: Encoder, rows: Sequence[Row]) -> bool | None:
     """Whether answers typed with no leading space are likelier with one. None if none are."""
@@ -42,7 +38,7 @@ def prefers_leading_space(model: Model, encoder: Encoder, rows: Sequence[Row]) -
                 break
     if not examples:
         return None
-    experiment = Experiment(model, examples, _log_probability)
+    experiment = Experiment(model, examples, Readout.log_probability)
     values = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden))
     bare, with_space = values.view(-1, 2).sum(0)
     return bool(with_space > bare)

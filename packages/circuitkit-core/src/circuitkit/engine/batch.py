@@ -169,6 +169,11 @@ class Batch:
         ]
         return torch.tensor(partners, device=self.model.device)
 
+    @property
+    def lined_up(self) -> bool:
+        """Whether the ablation values are the corrupted run's, token for token."""
+        return self.experiment.intervention == "patching" and self.partners is None
+
     @cached_property
     def ablated(self) -> Activations:
         """What each site is replaced by, at the clean prompts' tokens."""
@@ -245,8 +250,7 @@ class Batch:
     def masking(self, values: Tensor, lean: bool) -> Walk:
         """The walk that applies [copy, 1 or example, component] masks."""
         values = values.float()
-        lined_up = self.experiment.intervention == "patching" and self.partners is None
-        if lean and lined_up and self.graph.level != "edge":
+        if lean and self.lined_up and self.graph.level != "edge":
             # With `input` patched, every node computes its corrupted value whether kept or not.
             values = values * values[..., : self.graph.group_sizes[0]].any(-1, keepdim=True)
         masks = Masks(self.graph, values, self.plan.packing.prompt_of, lean)

@@ -97,7 +97,7 @@ class EdgeMasking(Walk):
         def indices(chosen: Tensor, sizes: list[int]) -> list[Tensor]:
             return [part.nonzero()[:, 0].to(device) for part in chosen.split(sizes)]
 
-        self.read = indices(read, [1, *[graph.shape.heads, 1] * graph.shape.layers])
+        self.read = indices(read, graph.site_sizes)
         """For each site, the nodes whose change some destination reads."""
         self.built = indices(built, [destinations for destinations, _ in graph.fan_in])
         """For each group of destinations, those that get an input of their own."""

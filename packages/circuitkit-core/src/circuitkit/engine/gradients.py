@@ -46,8 +46,7 @@ class Differentiable:
     """A forward pass at one point, which can be differentiated more than once."""
 
     def __init__(self, batch: "Batch", point: Point) -> None:
-        lined_up = batch.experiment.intervention == "patching" and batch.partners is None
-        if point == Point(alpha=0) and lined_up:
+        if point == Point(alpha=0) and batch.lined_up:
             point = Point(corrupted=True)
         self.batch, self.point = batch, point
         towards = None if point.alpha == 1 else batch.ablated[point.site]

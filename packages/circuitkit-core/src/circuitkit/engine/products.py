@@ -90,6 +90,10 @@ class Projection(nn.Module):
         self.needed: Tensor | None = None
         """When set, only these tokens are computed, and the others come out as zeros."""
 
+    def reads(self, units: int) -> Tensor:
+        """[unit] on the CPU: whether any weight on each equal group of inputs is not zero."""
+        return self.source.any(0).view(units, -1).any(1).cpu()
+
     def project(self, inputs: Tensor) -> Tensor:
         weight = self.cast or Weight(self.source.float())
         if inputs.requires_grad:

@@ -95,5 +95,9 @@ class Readout:
         """[copy, read] The foil's logit."""
         return self.pooled(self.targets.wrong)
 
+    def log_probability(self) -> Tensor:
+        """[copy, read] The answer's."""
+        return self.right() - self.logits().logsumexp(-1)
+
 
 MetricFunction = Callable[[Readout], Tensor]
