@@ -28,7 +28,9 @@ def check(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    session.run("pytest", *session.posargs)
+    # The tests' models are too small to keep several threads busy, so each core gets a process.
+    workers = "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"
+    session.run("pytest", *workers, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

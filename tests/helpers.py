@@ -9,6 +9,7 @@ from circuitkit_cli.main import main
 
 ROOT = Path(__file__).parent.parent
 IOI_TASK = ROOT / "examples/ioi/task.yaml"
+CASES = ROOT / "tests/cases"
 COLUMNS = ["prompt", "answer", "corrupted_prompt", "corrupted_answer"]
 CAPITALS = {
     "France": "Paris",

@@ -17,6 +17,7 @@ from circuitkit_tasks import metrics
 
 import tiny
 from helpers import COLUMNS, MANY_ROWS, assert_close, cli, write_task
+from naive_cdt import follow_head
 from test_engine import EQUAL, EXAMPLES, every_family, experiment, measure, naive
 
 both_levels = pytest.mark.parametrize("level", ["node", "edge"])
@@ -293,37 +294,14 @@ def test_ibcircuit_closes_the_gate_of_a_head_that_writes_nothing(family):
     assert scores.argmin() == 11
 
 
-class Complement(cdt.Decomposition):
-    """Also carries γ by its own rules, as the last copy."""
-
-    def activation(self, inputs, outputs):
-        return torch.cat([super().activation(inputs, outputs)[:2], outputs[2:]])
-
-    def attention(self, attention):
-        total, relevant, _ = attention.fused()
-        return torch.stack([total, relevant, total - relevant])
-
-
-@every_family
-def test_cdt_parts_sum_to_the_plain_activations_at_every_site(family):
-    batch = experiment(family, "node", everywhere=True).batch(range(4))
-    seen = []
-
-    def split(site, value):
-        seen.append(value if site else value * torch.tensor([1, 0, 1.0])[:, None, None])
-        if site == 1:
-            part = value[0] * (torch.arange(value.shape[-1]) < 6)
-            seen[-1] = torch.stack([value[0], part, value[0] - part])
-        return seen[-1]
-
-    output = batch.edited(
-        split, overrides=Complement(batch.model.blocks[0].activation.forward), copies=3
-    )
-    for parts, plain in zip(
-        [*seen, output], [*batch.clean.activations, batch.clean.output[0]], strict=True
-    ):
-        assert_close(parts[1] + parts[2], plain, 1e-3)
-    assert output[1].abs().max() > 1e-3
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_cdt_matches_carrying_both_parts_by_the_published_rules(family):
+    example = EQUAL[1]
+    batch = experiment(family, "node", [example], everywhere=True).batch([0])
+    effects, relevances = cdt.decompose(batch, site=1, nodes=slice(2, 3))
+    expected_effect, expected_relevances = follow_head(naive(family), example, head=2)
+    assert_close(effects[0], expected_effect, 1e-3)
+    assert_close(relevances[0], expected_relevances, 1e-3)
 
 
 @pytest.mark.parametrize("name", [algorithm.name for algorithm in registry().all(Algorithm)])

@@ -33,7 +33,7 @@ def test_component_counts():
 def test_sparsity_removes_the_weakest_of_each_kind(sparsity, scope, heads, mlps):
     graph = Graph(GPT2, "node")
     scores = torch.arange(157.0) * (-1) ** torch.arange(157)
-    gone = ~graph.select(scores, sparsity, scope)
+    gone = ~graph.select(scores.abs(), sparsity, scope)
     assert gone[graph.is_head].tolist() == [True] * heads + [False] * (144 - heads)
     assert gone[graph.is_mlp].tolist() == [True] * mlps + [False] * (12 - mlps)
     assert not gone[0] and share(0.29, 100) == 29

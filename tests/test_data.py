@@ -94,11 +94,11 @@ def test_answers_are_compared_where_they_first_differ():
 
 def test_the_model_decides_on_a_leading_space():
     bare = [[prompt, answer.strip(), other, foil.strip()] for prompt, answer, other, foil in ROWS]
-    gain = sum(
-        log_probability(row[0], " " + row[1]) - log_probability(row[0], row[1]) for row in bare
-    )
     found, notes = sample(bare)
-    assert gain > 0 and found.examples == sample(ROWS)[0].examples and "with one" in notes
+    for row, (prompt, answer, *_) in zip(found.rows, bare, strict=True):
+        spaced = log_probability(prompt, " " + answer) > log_probability(prompt, answer)
+        assert row.answer == " " * bool(spaced) + answer
+    assert "with one" in notes
     glued, notes = sample([["Tom met Mar", "y", "It is Ro", "x"]])
     assert WORDS.decode(glued.examples[0].targets[0].right) == "y" and "without one" in notes
 
@@ -227,9 +227,3 @@ def test_a_task_with_clean_prompts_only_runs_under_zero_ablation(discover, tmp_p
     assert discover(task, intervention="zero").provenance.performance["corrupted"] is None
     with pytest.raises(InputError, match="needs corrupted prompts"):
         discover(task)
-
-
-def test_no_signal_is_said(discover, tmp_path):
-    opposed = [ROWS[0], [ROWS[0][0], ROWS[0][3], ROWS[0][2], ROWS[0][1]]]
-    problem = discover(write_task(tmp_path, opposed)).provenance.performance["problem"]
-    assert "does not do this task" in problem and "most often predicts" in problem

@@ -79,19 +79,6 @@ def test_a_good_circuit_passes_the_test_and_a_random_one_does_not(able):
     assert not bad["better_than_random"]
 
 
-def test_intervals_narrow_as_the_standard_error_does(able, tmp_path):
-    circuit = able(pruning__target_sparsity=0.6)
-    unseen = [row for line, row in enumerate(MANY_ROWS, 2) if line not in circuit.provenance.lines]
-    widths = []
-    for repeats in (1, 4):
-        task = write_task(tmp_path / "more", unseen * repeats)
-        low, high = evaluate_circuit(circuit, task=task, pillars="patching").intervals[
-            "patching_score"
-        ]
-        widths.append(high - low)
-    assert widths[0] / widths[1] == pytest.approx(2, rel=0.2)
-
-
 def test_rows_are_unseen_or_said_not_to_be(able, tmp_path):
     circuit = able()
     report = evaluate_circuit(circuit, pillars="patching")

@@ -13,8 +13,10 @@ from helpers import ROOT, cli
 SAMPLE = ROOT.parent / "shared/public/mib-ioi-eap-ig.json.gz"
 
 
-@pytest.mark.parametrize("suffix", [".json", ".pt"])
-@pytest.mark.parametrize("level", ["node", "neuron", "edge"])
+@pytest.mark.parametrize(
+    "level, suffix",
+    [("node", ".json"), ("node", ".pt"), ("neuron", ".pt"), ("edge", ".json"), ("edge", ".pt")],
+)
 def test_a_circuit_survives_mibs_formats(able, level, suffix):
     circuit = able(discovery__level=level, discovery__mlp_hook="mlp_out")
     cli("convert", circuit.artifact_path, "--to", "mib", "-o", f"importances{suffix}")
@@ -39,6 +41,41 @@ def test_mibs_names_and_order(able):
     assert (tensors["src_nodes"][4], tensors["dst_nodes"][31]) == ("a0.h3", "a2.h1<k>")
 
 
+def test_a_json_file_of_nodes_lists_the_edges_that_mib_runs(able):
+    circuit = able(pruning__target_sparsity=0.5)
+    cli("convert", circuit.artifact_path, "--to", "mib", "-o", "m.json")
+    stored = json.loads(Path("m.json").read_text())
+    kept = {name for name, node in stored["nodes"].items() if node["in_graph"]} - {"logits"}
+    edges = [name.split("->") for name, edge in stored["edges"].items() if edge["in_graph"]]
+    # MIB drops a node that has no kept edge going out.
+    assert {source for source, _ in edges} == kept and len(kept) == len(circuit.kept)
+    assert {source for source, end in edges if end == "logits"} == kept
+
+
+def test_neurons_are_not_written_as_json_and_mibs_own_json_of_them_is_read(able):
+    circuit = able(discovery__level="neuron", discovery__mlp_hook="mlp_out")
+    refusal = cli("convert", circuit.artifact_path, "--to", "mib", "-o", "m.json", status=2).stderr
+    assert "m.pt instead" in refusal and not Path("m.json").exists()
+    cli("convert", circuit.artifact_path, "--to", "mib", "-o", "m.pt")
+    tensors, nodes = torch.load("m.pt"), {}
+    for index, name in enumerate(tensors["src_nodes"]):
+        first = index - int(name[-1]) if name.startswith("a") else None
+        rows = index if first is None else slice(first, first + 4)
+        nodes[name] = {
+            "in_graph": True,
+            "neurons": tensors["neurons_in_graph"][rows].tolist(),
+            "neurons_scores": tensors["neurons_scores"][rows].tolist(),
+        }
+    Path("m.json").write_text(json.dumps({"cfg": tensors["cfg"], "nodes": nodes, "edges": {}}))
+    assert load_circuit("m.json").scores == circuit.scores
+
+
+def test_mib_gets_ifrs_ranking_and_not_its_incomparable_shares(able):
+    circuit = able(discovery__algorithm="eap-ifr", discovery__level="edge")
+    cli("convert", circuit.artifact_path, "--to", "mib", "-o", "m.pt")
+    assert load_circuit("m.pt").keep_top(30).kept == circuit.keep_top(30).kept
+
+
 def test_an_imported_circuit_evaluates_as_ours_does(able, able_folder):
     circuit = able(48, discovery__level="edge")
     cli("convert", circuit.artifact_path, "--to", "mib", "-o", "m.json")
@@ -60,7 +97,7 @@ def test_mibs_own_sample_and_its_reversed_sign():
     assert load_circuit("c.pt").scores["A9.9->logits"] > 0
 
 
-def test_the_other_circuitkits_scores_keep_input_without_counting_it(able):
+def test_the_other_circuitkits_scores_keep_input_without_counting_it(able, able_folder):
     circuit = able()
     summary = json.loads(next(Path("results").glob("*_scores.json")).read_text())
     theirs = {key: summary[key] for key in ("task", "model", "algorithm", "level", "node_scores")}
@@ -68,7 +105,10 @@ def test_the_other_circuitkits_scores_keep_input_without_counting_it(able):
     loaded = load_circuit("x_scores.json")
     assert loaded.pruned == circuit.pruned
     report = evaluate_circuit(
-        loaded, task=circuit.provenance.config["discovery"]["task"], pillars="curve"
+        loaded,
+        model=able_folder,
+        task=circuit.provenance.config["discovery"]["task"],
+        pillars="curve",
     )
     assert report.curve["sizes"][-1] == 15
 

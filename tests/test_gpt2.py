@@ -1,15 +1,26 @@
 """Real models, against scores computed by other software and against float32."""
 
 import csv
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 
-from circuitkit import Circuit, Context, Row, Task, discover_circuit, evaluate_circuit, get_task
+from circuitkit import (
+    Circuit,
+    Context,
+    Pipeline,
+    Row,
+    Task,
+    discover_circuit,
+    evaluate_circuit,
+    get_task,
+)
 from circuitkit.circuit import Provenance
 from circuitkit.config.discovery import PruningConfig
 from circuitkit.graph import Graph, Shape
+from circuitkit_algos.pruning.general_text import general_text, loss, sample_passages
 from circuitkit_tasks.generated.numbers import year_span
 
 from helpers import IOI_TASK, ROOT, assert_close, reference
@@ -151,3 +162,15 @@ def test_pythia_in_float16_gives_right_scores():
         discover("EleutherAI/pythia-70m", dtype, **rows) for dtype in ("float16", "float32")
     )
     assert_close(half.values, exact.values, 0.05)
+
+
+def test_general_text_is_varied_and_not_the_models_own_even_on_distilgpt2():
+    pipeline = Pipeline("distilgpt2", "ioi").discover("eap", n_examples=8)
+    model = pipeline.engine
+    fitting, held_out = general_text(pipeline._job(), None, 8192)
+    sampled = sample_passages(model, 16, 48, 0, pipeline.monitor)
+    for passages in (fitting, held_out, sampled):
+        tokens = Counter(token for passage in passages for token in passage)
+        assert tokens.most_common(1)[0][1] < 0.15 * tokens.total()
+    assert (len(fitting), len(held_out)) == (64, 16) and not set(fitting) & set(held_out)
+    assert 3.3 < loss(model, held_out) < 4.5  # as on news; on its own samples it is under 2

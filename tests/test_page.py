@@ -86,9 +86,9 @@ def test_report_does_not_show_another_circuits_evaluation(able):
     path = able(output_path="c.pt").artifact_path
     evaluate_circuit(path, report_path="c_report.json")
     replaced = able(output_path="c.pt", pruning__target_sparsity=0.7)
-    assert (
-        "not an evaluation of this" in cli("report", path, "-r", "c_report.json", status=2).stderr
-    )
+    assert not Path("c_report.json").exists()
+    refusal = cli("report", path, "-r", "c_earlier_report.json", status=2).stderr
+    assert "not an evaluation of this" in refusal
     cli("report", path)
     assert (
         evaluate_circuit(replaced).findings["Faithfulness, the rest patched"]

@@ -279,3 +279,13 @@ def test_an_absent_target_is_found_before_the_source_is_run(pair):
     with pytest.raises(InputError, match="no model folder"):
         transfer(pair[0], "./absent", pair[2], "out")
     assert not Path("out").exists()
+
+
+def test_another_transfer_into_the_same_folder_gets_names_of_its_own(pair):
+    source, target, tasks = pair
+    first = transfer(source, target, tasks[:1], **QUICK)
+    before = [path.read_bytes() for path in first.written]
+    second = transfer(source, target, tasks[:1], seed=1, **QUICK)
+    assert [path.read_bytes() for path in first.written] == before
+    assert second.written[0].name == "table_2.csv"
+    assert str(Path(source).parent) not in second.written[-1].read_text()

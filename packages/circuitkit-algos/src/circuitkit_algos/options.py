@@ -169,7 +169,7 @@ class Prune:
     even_heads: bool = False
     repair: Literal["least-squares", "none"] = "least-squares"
     text: Path | None = None
-    """General text to repair on. By default the model writes its own."""
+    """General text to repair on. By default, the prose that comes with CircuitKit."""
     text_tokens: int = attrs.field(
         default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
     )

@@ -9,14 +9,24 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import attrs
 import rich_click as click
 
 from circuitkit import InputError, Monitor
-from circuitkit.config.discovery import read_discovery
+from circuitkit.config.discovery import Discovery, read_discovery, what_is_asked
 from circuitkit.errors import first_line
-from circuitkit.files import check_writable, csv_bytes, json_bytes, read_json, write_files
+from circuitkit.files import (
+    check_writable,
+    csv_bytes,
+    json_bytes,
+    read_json,
+    shareable,
+    write_files,
+)
+from circuitkit.folders import file_digest
 from circuitkit_cli.discover import parse_settings
 from circuitkit_cli.display import console, say, table
+from circuitkit_cli.startup import reuse_freed_memory
 
 COLUMNS = (
     "model",
@@ -29,6 +39,7 @@ COLUMNS = (
     "peak_gb",
     "rows",
     "note",
+    "circuit",
 )
 
 
@@ -48,29 +59,44 @@ def _peak_gigabytes(device: Any) -> float | None:
     )
 
 
-def _measure(overrides: dict[str, Any], rows: str | None, known: dict[str, Any]) -> dict[str, Any]:
+def _request(overrides: dict[str, Any], folder: Path) -> Discovery:
+    request = read_discovery({}, overrides)
+    return attrs.evolve(request, output_path=folder / request.output_path.name)
+
+
+def _stored_cells(folder: Path) -> dict[str, dict[str, Any]]:
+    """By the names of their circuits, the cells whose circuits are as they were written."""
+    with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
+        cells = dict(read_json(folder / "cells.json"))
+        return {name: c for name, c in cells.items() if c["file"] == file_digest(folder / name)}
+    return {}
+
+
+def _measure(overrides: dict[str, Any], folder: Path, rows: str | None) -> dict[str, Any]:
     """One cell. It runs in a process of its own, so that its peak memory is its own."""
     from circuitkit.config.evaluation import plan_evaluation
     from circuitkit.discovery import find_circuit
     from circuitkit.evaluating import judge
-    from circuitkit.folders import file_digest
+    from circuitkit.inputs import inputs_key
     from circuitkit.loading import load_model
-    from circuitkit.stages import inputs_key
+    from circuitkit.storage import save_result
 
-    request, monitor = read_discovery({}, overrides), Monitor(quiet=True)
+    reuse_freed_memory()
+    request, monitor = _request(overrides, folder), Monitor(quiet=True)
     model = load_model(request.model, monitor)
-    key = inputs_key(
-        model, request.settings.seed, request.resolved(), request.algorithm, request.task, rows
-    )
-    if known.get("inputs") == key and known["file"] == file_digest(request.output_path):
-        return known | {"reused": True}
-    start = time.perf_counter()
-    circuit = find_circuit(request, model, monitor)
-    cell = {"seconds": time.perf_counter() - start, "peak_gb": _peak_gigabytes(model.device)}
     plan = plan_evaluation(
         pillars="curve", n_examples=rows, n_random_rankings=0, target_faithfulness=0
     )
-    report = judge(circuit.save(request.output_path), plan, model, monitor, request)
+    key = inputs_key(model, request.settings.seed, request.resolved(), request.task, plan.settings)
+    for known in _stored_cells(folder).values():
+        if known.get("inputs") == key:
+            return known | {"reused": True}
+    start = time.perf_counter()
+    circuit = find_circuit(request, model, monitor)
+    cell = {"seconds": time.perf_counter() - start, "peak_gb": _peak_gigabytes(model.device)}
+    circuit = save_result(request, circuit)
+    assert circuit.artifact_path
+    report = judge(circuit, plan, model, monitor, request)
     note = (
         "no signal"
         if report["undefined"]
@@ -84,9 +110,28 @@ def _measure(overrides: dict[str, Any], rows: str | None, known: dict[str, Any])
         "rows": len(circuit.provenance.lines),
         "note": note,
         "inputs": key,
-        "file": file_digest(request.output_path),
+        "circuit": circuit.artifact_path.name,
+        "file": file_digest(circuit.artifact_path),
         "reused": False,
     }
+
+
+def _write_table(folder: Path, finished: list[dict[str, Any]]) -> list[list[Any]]:
+    """This run's cells go after those of earlier runs, which were not checked again."""
+    own = {cell["circuit"]: cell for cell in finished if "circuit" in cell}
+    earlier = {name: cell for name, cell in _stored_cells(folder).items() if name not in own}
+    marked = [
+        cell | {"circuit": name, "note": "; ".join(filter(None, (cell["note"], "earlier run")))}
+        for name, cell in earlier.items()
+    ]
+    rows = [[cell.get(column) for column in COLUMNS] for cell in (*marked, *finished)]
+    write_files(
+        {
+            folder / "cells.json": json_bytes(earlier | own),
+            folder / "table.csv": csv_bytes([COLUMNS, *rows]),
+        }
+    )
+    return rows
 
 
 def _shown(value: Any) -> str:
@@ -124,7 +169,7 @@ def compare(
     settings: tuple[str, ...],
     output: str,
 ) -> None:
-    """Tabulate CPR, CMD, time and memory. Run it again to resume: finished cells are kept."""
+    """Tabulate CPR, CMD, time and memory. A rerun keeps finished cells and earlier rows."""
     folder, shared = (
         Path(output),
         parse_settings(settings, ("model", "discovery", "pruning"), "discovery."),
@@ -142,46 +187,25 @@ def compare(
     ):
         overrides = dict(shared)
         overrides |= {"model.name": model, "discovery.task": task, "discovery.algorithm": algorithm}
-        request = read_discovery({}, overrides)  # every cell is checked before any is run
-        if (path := folder / request.output_path.name) in jobs:
-            raise InputError(
-                f"Two cells would both write {path}; give each model and task its own name"
-            )
-        labels = dict(
-            zip(
-                COLUMNS,
-                (model, request.task.name, request.algorithm.name, request.settings.level),
-                strict=False,
-            )
-        )
-        jobs[path] = overrides | {"output_path": str(path)}, labels
-    cells: dict[str, Any] = {}
-    with contextlib.suppress(InputError, TypeError, ValueError):
-        cells = dict(read_json(folder / "cells.json"))
-    rows, failures = [], 0
-    for number, (path, (overrides, labels)) in enumerate(jobs.items(), 1):
+        request = _request(overrides, folder)  # every cell is checked before any is run
+        names = shareable(model), request.task.name, request.algorithm.name, request.settings.level
+        labels = dict(zip(COLUMNS, names, strict=False))
+        jobs[repr(what_is_asked(request.resolved()))] = overrides, labels
+    finished: list[dict[str, Any]] = []
+    for number, (overrides, labels) in enumerate(jobs.values(), 1):
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                work = pool.submit(_measure, overrides, num_examples, cells.get(path.name, {}))
-                cell = cells[path.name] = work.result()
-        except (
-            InputError,
-            RuntimeError,
-            MemoryError,
-        ) as error:  # out of memory must not end a sweep
-            cell, failures = {"note": first_line(error)}, failures + 1
+                cell = pool.submit(_measure, overrides, folder, num_examples).result()
+        except (InputError, RuntimeError, MemoryError) as error:  # it must not end a sweep
+            cell = {"note": first_line(error)}
+        finished.append(labels | cell)
         kept = " (kept from before)" * cell.get("reused", 0)
-        console(stderr=True).print(f"[{number}/{len(jobs)}] {path.stem}{kept}", soft_wrap=True)
-        rows.append([(labels | cell).get(column) for column in COLUMNS])
-        write_files(
-            {
-                folder / "cells.json": json_bytes(cells),
-                folder / "table.csv": csv_bytes([COLUMNS, *rows]),
-            }
-        )
-    table(COLUMNS, [list(map(_shown, row)) for row in rows], numbers=COLUMNS[4:9])
+        progress = f"[{number}/{len(jobs)}] {', '.join(labels.values())}{kept}"
+        console(stderr=True).print(progress, soft_wrap=True)
+        rows = _write_table(folder, finished)
+    table(COLUMNS[:-1], [list(map(_shown, row[:-1])) for row in rows], numbers=COLUMNS[4:9])
     say(f"\nWrote {folder / 'table.csv'}")
-    if failures:
+    if failures := sum("circuit" not in cell for cell in finished):
         raise InputError(f"{failures} of {len(jobs)} cells failed; see the table's notes")
 
 

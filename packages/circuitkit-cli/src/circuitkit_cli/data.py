@@ -11,7 +11,6 @@ from circuitkit.config.discovery import ModelConfig
 from circuitkit.config.document import checked, plain
 from circuitkit_cli.display import console, describe_performance, monitored, say
 
-LEAST_ACCURACY = 0.65
 TOKENS_AROUND = 40
 """Of a long prompt, this many tokens are shown before and after the span that differs."""
 
@@ -82,13 +81,7 @@ def check(
             say(f"  {name:<10}" + " ".join(map(repr, row[name][:8])) + " …" * (len(row[name]) > 8))
     say("\n" + "".join(f"{note}\n" for note in monitor.notes))
     say(f"On {len(result.sample.rows):,} rows: {describe_performance(plain(result.performance))}")
-    accuracy = result.performance.accuracy
-    if result.performance.problem:
-        say("The model cannot do this task as posed.")
-    elif accuracy is not None and accuracy < LEAST_ACCURACY:
-        say("The model cannot do this task reliably: its answer beats the foil too seldom.")
-    else:
-        say("The model can do this task as posed.")
+    say(result.performance.verdict)
 
 
 COMMANDS = [data]

@@ -124,20 +124,19 @@ def _discover(
         from circuitkit.discovery import find_circuit
         from circuitkit.evaluating import judge
         from circuitkit.loading import load_model
-        from circuitkit.report import default_report_path
-        from circuitkit.storage import scores_path
+        from circuitkit.storage import files_of, save_result
 
         model = load_model(request.model, monitor)
-        circuit = find_circuit(request, model, monitor).save(request.output_path)
+        circuit = save_result(request, find_circuit(request, model, monitor))
         plan = plan_evaluation(batch_size=request.settings.largest_batch)
         report = judge(circuit, plan, model, monitor, request) if evaluate else None
     show_circuit(circuit)
-    say(f"\nWrote {request.output_path} and {scores_path(request.output_path)}")
+    say(f"\nWrote {' and '.join(map(str, files_of(circuit)))}")
     if report:
-        report.save(default_report_path(circuit))
+        path = report.save_beside_circuit()
         say()
         show_report(report)
-        say(f"\nWrote {default_report_path(circuit)}")
+        say(f"\nWrote {path}")
 
 
 def _named(name: str) -> click.Command:

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from circuitkit import Monitor
 from circuitkit.processes import launched_rank
-from circuitkit_cli.startup import import_quickly
+from circuitkit_cli.startup import exit_on_termination, import_quickly, reuse_freed_memory
 
 if TYPE_CHECKING:
     from circuitkit import Circuit, Report
@@ -69,6 +69,8 @@ class _TerminalMonitor(Monitor):
 
 @contextlib.contextmanager
 def monitored() -> Iterator[Monitor]:
+    reuse_freed_memory()
+    exit_on_termination()
     if launched_rank():
         yield _Silent(quiet=True)
         return
@@ -113,7 +115,7 @@ def show_circuit(circuit: "Circuit", top: int = 10) -> None:
     connected = int(graph.without_dead_ends(circuit.mask).sum())
     say(
         f"Kept {kept:,} of {graph.size:,} {graph.noun} "
-        f"(sparsity {circuit.pruning.target_sparsity:g}, scope {circuit.pruning.scope})"
+        f"({circuit.selection})"
         + (f"; {connected:,} remain without dead ends" if graph.level == "edge" else "")
         + "\n"
     )
@@ -130,6 +132,9 @@ def show_report(report: "Report") -> None:
         f"Evaluated on {report['num_examples']:,} {rows} of {report['task']}, in "
         f"{report['precision']}, with 95% intervals"
     )
+    size, noun = report["size"], report.circuit.graph.noun
+    dead_ends = f" ({size['asked']:,} with dead ends)" if size["asked"] > size["kept"] else ""
+    say(f"Circuit: {size['kept']:,} of {size['all']:,} {noun}{dead_ends}, in {report['model']}")
     say(describe_performance(report["performance"]) + "\n")
     show_lines(report["findings"])
 

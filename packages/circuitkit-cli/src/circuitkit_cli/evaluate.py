@@ -1,7 +1,5 @@
 """Commands that take a stored circuit further: `evaluate`, `report` and `convert`."""
 
-import contextlib
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,8 @@ from circuitkit.files import check_writable
 from circuitkit.rendering import find_renderer, write_page
 from circuitkit_cli.discover import parse_keywords
 from circuitkit_cli.display import monitored, say, show_report
+
+OUTDATED = "This evaluation is not of the circuit's own task as its data and plugins now stand."
 
 
 def _at_sparsity(circuit: Any, sparsity: Any) -> Any:
@@ -85,12 +85,11 @@ def evaluate(
 
         circuit = _at_sparsity(load_circuit(artifact), sparsity)
         options = parse_keywords(settings, {"circuit", "monitor", "report_path", "tokenizer"})
-        path = first = Path(report_path) if report_path else default_report_path(circuit)
-        if not report_path and (sparsity or options or any(flags.values())):
-            # Another kind of evaluation does not replace the one that is there.
-            others = (first.with_stem(f"{first.stem}_{number}") for number in itertools.count(2))
-            path = next(free for free in itertools.chain([first], others) if not free.exists())
-        result = evaluate_circuit(circuit, report_path=path, monitor=monitor, **flags | options)
+        check_writable(Path(report_path) if report_path else default_report_path(circuit))
+        result = evaluate_circuit(
+            circuit, report_path=report_path, monitor=monitor, **flags | options
+        )
+    path = report_path or result.save_beside_circuit()
     show_report(result)
     say(f"\nWrote {path}")
 
@@ -114,29 +113,30 @@ def report(
 ) -> None:
     """Draw a CIRCUIT and its evaluation as one HTML file that works offline.
 
-    It shows the evaluation stored beside the circuit, and runs the default one if there is none.
+    It shows the fullest current evaluation beside the circuit, or else runs the default one.
     """
+    from circuitkit.evaluating import evaluate_circuit, is_outdated, stored_report
     from circuitkit.report import Report, default_report_path
     from circuitkit.storage import load_circuit
 
     if report_path and any(flags.values()):
         raise InputError("-r shows a finished evaluation, so it takes no model or task flags")
     circuit = _at_sparsity(load_circuit(artifact), sparsity)
-    stored = default_report_path(circuit)
-    page = Path(output) if output else stored.with_suffix(".html")
+    page = Path(output) if output else default_report_path(circuit).with_suffix(".html")
     find_renderer(page)
     check_writable(page, spare=[Path(artifact)])
-    result = Report.load(report_path, circuit) if report_path else None
-    if result is None and not any(flags.values()):
-        with contextlib.suppress(InputError):  # absent, or left by an earlier circuit of this name
-            result = Report.load(stored, circuit)
+    result = None
+    if report_path:
+        result = Report.load(report_path, circuit)
+        if is_outdated(result):
+            result["notes"].append(OUTDATED)
+    elif not any(flags.values()):
+        result = stored_report(circuit)
     if result is None and not no_evaluate:
-        from circuitkit.evaluating import evaluate_circuit
-
-        record = None if stored.exists() else stored
         with monitored() as monitor:
             try:
-                result = evaluate_circuit(circuit, monitor=monitor, report_path=record, **flags)
+                result = evaluate_circuit(circuit, monitor=monitor, **flags)
+                result.save_beside_circuit()
             except InputError as error:
                 if any(flags.values()):
                     raise

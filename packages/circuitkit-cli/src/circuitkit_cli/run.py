@@ -54,9 +54,7 @@ def run(pipeline_file: str, settings: tuple[str, ...]) -> None:
 @click.option("--scope", metavar="SCOPE", help="heads, mlp or both. Default: the circuit's.")
 @click.option("--protect-layers", metavar="I,J", help="Layers to leave as they are.")
 @click.option("--repair", metavar="METHOD", help="least-squares (default) or none.")
-@click.option(
-    "--text", metavar="FILE", help="General text to repair on. Default: the model's own samples."
-)
+@click.option("--text", metavar="FILE", help="General text to repair on. Default: built-in prose.")
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set another option of prune."
 )

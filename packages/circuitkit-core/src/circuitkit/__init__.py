@@ -13,9 +13,16 @@ from circuitkit.config.discovery import Discovery, read_discovery
 from circuitkit.config.document import at_least, checked, is_fraction, strategy
 from circuitkit.data.choices import multiple_choice
 from circuitkit.data.example import Example, Target
-from circuitkit.data.task import Context, Record, Request, Row, Strategy, Task
-from circuitkit.errors import InputError
-from circuitkit.files import check_writable, csv_bytes, json_bytes, write_files
+from circuitkit.data.task import Context, Record, Request, Row, Strategy, Task, column_key
+from circuitkit.errors import InputError, is_out_of_memory
+from circuitkit.files import (
+    check_writable,
+    csv_bytes,
+    json_bytes,
+    read_json,
+    shareable,
+    write_files,
+)
 from circuitkit.hookspecs import (
     Algorithm,
     Application,
@@ -30,6 +37,7 @@ from circuitkit.hookspecs import (
     hookimpl,
 )
 from circuitkit.monitor import Monitor
+from circuitkit.naming import own_name
 from circuitkit.processes import sharded
 from circuitkit.tasks import get_task, list_tasks, register_task
 
@@ -49,12 +57,13 @@ if TYPE_CHECKING:
     from circuitkit.engine.readout import Readout, divergence
     from circuitkit.engine.walk import Walk
     from circuitkit.evaluating import evaluate_circuit
-    from circuitkit.evaluation import Estimate, Evaluation, Finding
+    from circuitkit.evaluation import Evaluation, Finding
     from circuitkit.formats.tensor_file import read_stored, tensor_bytes
     from circuitkit.graph import Graph, Shape, share
     from circuitkit.pipeline import Pipeline
     from circuitkit.report import Report
     from circuitkit.storage import load_circuit
+    from circuitkit.uncertainty import Estimate
     from circuitkit.workbench import Workbench
 
 _LAZY = {
@@ -75,7 +84,8 @@ _LAZY = {
     "engine.readout": ("Readout", "divergence"),
     "engine.walk": ("Walk",),
     "evaluating": ("evaluate_circuit",),
-    "evaluation": ("Estimate", "Evaluation", "Finding"),
+    "evaluation": ("Evaluation", "Finding"),
+    "uncertainty": ("Estimate",),
     "graph": ("Graph", "Shape", "share"),
     "pipeline": ("Pipeline",),
     "report": ("Report",),
@@ -131,6 +141,7 @@ __all__ = [
     "at_least",
     "check_writable",
     "checked",
+    "column_key",
     "csv_bytes",
     "discover_circuit",
     "divergence",
@@ -138,17 +149,21 @@ __all__ = [
     "get_task",
     "hookimpl",
     "is_fraction",
+    "is_out_of_memory",
     "json_bytes",
     "list_tasks",
     "load_circuit",
     "multiple_choice",
     "own_modes",
+    "own_name",
     "product",
     "read_discovery",
+    "read_json",
     "read_stored",
     "register_task",
     "sharded",
     "share",
+    "shareable",
     "strategy",
     "tensor_bytes",
     "write_files",

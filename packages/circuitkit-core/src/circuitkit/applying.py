@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from circuitkit.circuit import Circuit
-from circuitkit.data.preparing import Sample, prepare
+from circuitkit.data.preparing import prepare
+from circuitkit.data.sample import Sample
 from circuitkit.data.task import Task
-from circuitkit.engine.checks import check_family, settle_precision
+from circuitkit.engine.checks import check_family, make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
 from circuitkit.engine.products import Projection
@@ -78,7 +79,7 @@ class Job:
         sample = prepare(
             self.task, self.original, count, self.monitor, seed=self.seed, shuffle=shuffle
         )
-        settle_precision(self._experiment(self.model, sample))
+        make_ready(self._experiment(self.model, sample))
         return sample
 
     @cached_property
@@ -97,7 +98,7 @@ class Job:
         quiet = Monitor(quiet=True)
         before, after = (
             measure_performance(
-                self._experiment(model, sample).but(monitor=quiet), self.task.metric, False
+                self._experiment(model, sample).but(monitor=quiet), self.task.metric, sample
             )
             for model in (self.model, changed)
         )

@@ -3,9 +3,10 @@
 import attrs
 
 from circuitkit.config.discovery import ModelConfig
-from circuitkit.data.preparing import Sample, prepare
+from circuitkit.data.preparing import prepare
+from circuitkit.data.sample import Sample
 from circuitkit.data.task import Task
-from circuitkit.engine.checks import settle_precision
+from circuitkit.engine.checks import make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.products import own_modes
 from circuitkit.hookspecs import Metric
@@ -27,8 +28,8 @@ def check_data(
 ) -> DataCheck:
     """The rows that discovery would use, and how well the model does on them."""
     model = load_model(config, monitor)
-    sample = prepare(task, model, count, monitor, seed=seed)
+    sample = prepare(task, model, count, monitor, seed=seed, thorough=True)
     metric = registry().find(Metric, task.metric).load()
     experiment = Experiment(model, sample.examples, metric, monitor=monitor)
-    settle_precision(experiment)
-    return DataCheck(sample, measure_performance(experiment, task.metric, sample.encoder.chat))
+    make_ready(experiment)
+    return DataCheck(sample, measure_performance(experiment, task.metric, sample))

@@ -4,7 +4,7 @@ import hashlib
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import torch
@@ -19,6 +19,9 @@ from circuitkit.rendering import inline_page, write_page
 
 if TYPE_CHECKING:
     from circuitkit.tracing import CircuitModel
+
+Rule = Literal["sparsity", "top", "top-signed", "algorithm", "imported"]
+"""What made a selection: `select`, `keep_top`, the algorithm itself, or another tool."""
 
 
 @attrs.frozen(kw_only=True)
@@ -35,6 +38,8 @@ class Provenance:
     precision: str | None = None
     """The one that was really used."""
     model_fingerprint: str | None = None
+    model_settings: dict[str, Any] = attrs.Factory(dict)
+    """The model's config, and the modules that had hooks."""
     data_fingerprint: str | None = None
     lines: list[int] = attrs.Factory(list)
     """Where the rows used are in the data."""
@@ -72,6 +77,9 @@ class Scores:
     values: Tensor
     tables: tuple[Table, ...] = ()
     priority: Tensor | None = None
+    """[component] What to select by in place of the scores' magnitudes. Larger is kept sooner."""
+    kept: Tensor | None = None
+    """[component] The algorithm's own circuit, which stands unless the user gives a sparsity."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -87,6 +95,9 @@ class Circuit:
     """Components that an imported file gave no score. They are always kept, and never counted."""
     priority: Tensor | None = None
     """[component] What to select by, where scores cannot be compared across the graph."""
+    rule: Rule = "sparsity"
+    own_mask: Tensor | None = None
+    """[component] The algorithm's own circuit, if it made one."""
     tables: tuple[Table, ...] = ()
     artifact_path: Path | None = None
 
@@ -103,6 +114,7 @@ class Circuit:
             self.values.numpy().tobytes(),
             self.mask.numpy().tobytes(),
             self.model_name.encode(),
+            b"" if self.priority is None else self.priority.numpy().tobytes(),
         )
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
@@ -153,11 +165,11 @@ class Circuit:
         return self.graph.names(self.mask & ~self.graph.without_dead_ends(self.mask))
 
     def _strongest_first(self) -> Tensor:
-        return self.ranking().argsort(stable=True).flip(0)
+        return self.ranking(self.rule == "top-signed").argsort(stable=True).flip(0)
 
     def top(self, k: int = 10) -> dict[str, float]:
         """The `k` components with the largest magnitudes, and their signed scores."""
-        order = self._strongest_first()[:k]
+        order = self.ranking().argsort(stable=True).flip(0)[:k]
         return dict(zip(self.graph.names(order), self.values[order].tolist(), strict=True))
 
     def top_nodes(self, k: int = 10) -> dict[str, float]:
@@ -170,9 +182,38 @@ class Circuit:
         pruning = checked(
             PruningConfig, target_sparsity=sparsity, scope=scope or self.pruning.scope
         )
-        mask = self.graph.select(self.ranking(), pruning.target_sparsity, pruning.scope)
+        mask = self.graph.select(self.ranking(), pruning.sparsity, pruning.scope)
         mask[list(self.unscored)] = True
-        return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
+        return attrs.evolve(self, mask=mask, pruning=pruning, rule="sparsity", artifact_path=None)
+
+    def pruned_as(self, pruning: PruningConfig) -> "Circuit":
+        """As a config's `pruning` section asks."""
+        if pruning.target_sparsity is not None or self.own_mask is None:
+            return self.select(pruning.sparsity, pruning.scope)
+        mask = self.own_mask
+        if pruning.scope != "both":
+            mask = mask | ~self.graph.in_scope(pruning.scope)
+        return attrs.evolve(self, mask=mask, pruning=pruning, rule="algorithm", artifact_path=None)
+
+    def rescored(self, scores: Scores) -> "Circuit":
+        """Other scores for the same graph, selected by the same rule."""
+        other = attrs.evolve(
+            self, values=scores.values, priority=scores.priority, own_mask=scores.kept
+        )
+        if self.rule in ("sparsity", "algorithm"):
+            return other.pruned_as(self.pruning)
+        return other.keep_top(int(self.mask.sum()) - len(self.unscored), self.rule == "top-signed")
+
+    @property
+    def selection(self) -> str:
+        """The rule that made `mask`, in words."""
+        return {
+            "sparsity": f"sparsity {self.pruning.sparsity:g}, scope {self.pruning.scope}",
+            "top": "the strongest by magnitude",
+            "top-signed": "the highest by signed score",
+            "algorithm": f"{self.algorithm}'s own selection",
+            "imported": "as in its file",
+        }[self.rule]
 
     def keep_top(self, count: int, signed: bool = False) -> "Circuit":
         """The `count` strongest components of any kind, as MIB's curve selects them."""
@@ -180,7 +221,8 @@ class Circuit:
         ranking[list(self.unscored)] = torch.inf
         mask = ranking.argsort(descending=True, stable=True).argsort() < count + len(self.unscored)
         pruning = PruningConfig(target_sparsity=round(1 - float(mask.float().mean()), 4))
-        return attrs.evolve(self, mask=mask, pruning=pruning, artifact_path=None)
+        rule: Rule = "top-signed" if signed else "top"
+        return attrs.evolve(self, mask=mask, pruning=pruning, rule=rule, artifact_path=None)
 
     def save(self, path: str | os.PathLike[str]) -> "Circuit":
         """Write the `.pt` file and, beside it, `<stem>_scores.json`."""

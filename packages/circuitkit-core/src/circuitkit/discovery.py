@@ -13,21 +13,31 @@ from circuitkit.circuit import Circuit, Provenance, Scores
 from circuitkit.config.discovery import ConfigLike, DataParams, Discovery, read_discovery
 from circuitkit.config.document import plain
 from circuitkit.data.example import Example
-from circuitkit.data.preparing import Sample, prepare
-from circuitkit.engine.checks import settle_precision
+from circuitkit.data.preparing import prepare
+from circuitkit.data.sample import Sample
+from circuitkit.engine.checks import make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
 from circuitkit.engine.products import dtype_name, own_modes
 from circuitkit.errors import InputError
 from circuitkit.files import check_writable
 from circuitkit.hookspecs import Metric
+from circuitkit.inputs import inputs_key
 from circuitkit.loading import load_model
 from circuitkit.monitor import Monitor
 from circuitkit.performance import measure_performance
 from circuitkit.plugins import registry
 from circuitkit.processes import processes
+from circuitkit.storage import save_result
 
-POSING = ("chat_template_mode", "prepend_bos", "reply_prefix", "metric")
+POSING = (
+    "chat_template_mode",
+    "chat_template_kwargs",
+    "prepend_bos",
+    "eos_as_bos",
+    "reply_prefix",
+    "metric",
+)
 
 
 def draw_rows(request: Discovery, model: Model, monitor: Monitor) -> Sample:
@@ -57,11 +67,16 @@ def score_components(request: Discovery, experiment: Experiment) -> Scores:
     result = request.algorithm.load()(experiment, request.options)
     result = result if isinstance(result, Scores) else Scores(torch.as_tensor(result))
     scores = processes().first(result.values.detach())
-    if scores.shape != (graph.size,):
-        raise InputError(
-            f"The algorithm '{name}' returned scores of shape {tuple(scores.shape)} for "
-            f"{graph.size} {graph.noun}. Report this to its plugin's authors."
-        )
+    priority, kept = (
+        None if part is None else processes().first(part.detach().double()).cpu()
+        for part in (result.priority, result.kept)
+    )
+    for noun, part in {"scores": scores, "priorities": priority, "a selection": kept}.items():
+        if part is not None and part.shape != (graph.size,):
+            raise InputError(
+                f"The algorithm '{name}' returned {noun} of shape {tuple(part.shape)} for "
+                f"{graph.size} {graph.noun}. Report this to its plugin's authors."
+            )
     if not scores.isfinite().all():
         lower = experiment.model.precision != torch.float32
         advice = (
@@ -78,7 +93,9 @@ def score_components(request: Discovery, experiment: Experiment) -> Scores:
             f"metric '{request.task.metric}' responds to the prompts under these settings."
         )
     tables = tuple(attrs.evolve(table, values=table.values.cpu()) for table in result.tables)
-    return Scores(scores.float().cpu().clone(), tables, result.priority)
+    return Scores(
+        scores.float().cpu().clone(), tables, priority, None if kept is None else kept.bool()
+    )
 
 
 @own_modes()
@@ -93,26 +110,25 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
     sample = draw_rows(request, model, monitor)
     experiment = set_up(request, model, sample.examples, monitor)
     settings = attrs.evolve(request.settings, task=None, batch_size=None, data_params=DataParams())
-    inputs = repr(
-        (model.fingerprint, sample.fingerprint, request.task.metric, settings, request.options)
-    )
-    processes().check_same(f"{inputs} {model.precision}")
-    settle_precision(experiment)
-    path = request.output_path.with_suffix(".partial")
-    checkpoint = Checkpoint(path, f"{inputs} {model.precision}", monitor)
+    inputs = sample.fingerprint, request.task.metric, settings, request.options
+    processes().check_same(repr((model.fingerprint, inputs, model.precision)))
+    make_ready(experiment)
+    key = inputs_key(model, settings.seed, inputs, model.precision)
+    checkpoint = Checkpoint(request.output_path, key, monitor)
     experiment = experiment.but(checkpoint=checkpoint)
     scores = score_components(request, experiment)
     checkpoint.discard()
-    performance = measure_performance(experiment, request.task.metric, sample.encoder.chat)
+    performance = measure_performance(experiment, request.task.metric, sample)
     libraries = {name: version(name) for name in ("torch", "transformers", "nnsight")}
     provenance = Provenance(
         model=model.name,
         task=request.task.name,
         algorithm=request.algorithm.name,
         config=request.resolved(),
-        posing={key: getattr(request.task, key) for key in POSING},
+        posing=plain({key: getattr(request.task, key) for key in POSING}),
         precision=dtype_name(model.precision),
         model_fingerprint=model.fingerprint,
+        model_settings=model.settings,
         data_fingerprint=sample.fingerprint,
         lines=[row.line for row in sample.rows],
         row_keys=sample.keys,
@@ -130,9 +146,10 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
         pruning=pruning,
         provenance=provenance,
         priority=scores.priority,
+        own_mask=scores.kept,
         tables=scores.tables,
     )
-    return circuit.select(pruning.target_sparsity)
+    return circuit.pruned_as(pruning)
 
 
 def discover_circuit(
@@ -156,4 +173,4 @@ def discover_circuit(
     monitor = monitor or Monitor()
     check_writable(request.output_path)
     loaded = load_model(request.model, monitor, model, tokenizer)
-    return find_circuit(request, loaded, monitor).save(request.output_path)
+    return save_result(request, find_circuit(request, loaded, monitor))

@@ -3,6 +3,16 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "not enough memory",  # Windows
+    "_status_alloc_failed",  # cuBLAS, cuDNN and cuSOLVER
+    "bad_alloc",
+    "bad allocation",
+)
+
 
 class InputError(ValueError):
     """A fault in what the user gave. The message names the cause and the way out."""
@@ -23,5 +33,5 @@ def first_line(error: BaseException) -> str:
 
 def is_out_of_memory(error: Exception) -> bool:
     """By name and wording: this module imports no torch, and some allocators have no own class."""
-    worded = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
+    worded = any(text in str(error).lower() for text in OUT_OF_MEMORY)
     return worded or type(error).__name__.endswith("MemoryError")

@@ -11,26 +11,28 @@ from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import ConfigLike, Discovery, read_discovery
 from circuitkit.config.document import plain
 from circuitkit.config.evaluation import EvaluationPlan, check_pillars, obstacle, plan_evaluation
-from circuitkit.data.preparing import AllRowsSeen, Sample, prepare
+from circuitkit.data.preparing import AllRowsSeen, prepare
+from circuitkit.data.sample import Sample
 from circuitkit.data.task import Task
-from circuitkit.engine.checks import settle_precision
+from circuitkit.engine.checks import make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
 from circuitkit.engine.products import dtype_name, own_modes
 from circuitkit.errors import InputError
-from circuitkit.evaluation import Estimate, Evaluation
-from circuitkit.files import check_writable
+from circuitkit.evaluation import Evaluation
+from circuitkit.files import check_writable, shareable
 from circuitkit.hookspecs import Metric, Pillar
-from circuitkit.loading import check_fit, load_for
+from circuitkit.inputs import content_key, digest
+from circuitkit.loading import check_fit, load_for, model_difference
 from circuitkit.monitor import Monitor
-from circuitkit.performance import gap_problem, measure_performance
+from circuitkit.naming import holding
+from circuitkit.performance import measure_performance
 from circuitkit.plugins import registry
 from circuitkit.processes import processes
-from circuitkit.report import Report
-from circuitkit.storage import files_of, load_circuit
+from circuitkit.report import Report, default_report_path
+from circuitkit.storage import files_of, load_circuit, result_path
 from circuitkit.tasks import TaskLike, get_task
-
-FEW_ROWS = 10
+from circuitkit.uncertainty import Estimate
 
 
 def task_for(circuit: Circuit, task: Task | None) -> Task:
@@ -105,13 +107,11 @@ def set_up_evaluation(
         monitor.note(
             f"With no corrupted prompts, faithfulness uses {experiment.intervention} ablation."
         )
-    if len(sample.rows) < FEW_ROWS:
-        monitor.note(f"With only {len(sample.rows)} row(s), the intervals are too narrow to trust.")
     inputs = circuit.fingerprint, sample.fingerprint, task.metric, settings.seed
     if processes().count > 1:
         pillars = plain([(pillar.name, options) for pillar, options in plan.pillars])
         processes().check_same(repr((model.fingerprint, model.precision, inputs, pillars)))
-    settle_precision(experiment)
+    make_ready(experiment)
     return Evaluation(
         circuit,
         task,
@@ -133,9 +133,9 @@ def judge(
     """Run a checked plan on a loaded model."""
     evaluation = set_up_evaluation(circuit, plan, model, monitor, request)
     task, sample, settings = evaluation.task, evaluation.sample, plan.settings
-    performance = measure_performance(evaluation.experiment, task.metric, sample.encoder.chat)
+    performance = measure_performance(evaluation.experiment, task.metric, sample)
     problem = performance.problem
-    if not problem and (gap := gap_problem(evaluation.full - evaluation.empty)):
+    if not problem and not evaluation.experiment.paired and (gap := evaluation.missing_effect):
         monitor.note(problem := f"Faithfulness is undefined: with everything ablated, {gap}.")
     results: dict[str, Any] = dict.fromkeys(key for p in registry().all(Pillar) for key in p.keys)
     intervals, findings = {}, {}
@@ -153,13 +153,18 @@ def judge(
                 results[key] = value.value if isinstance(value, Estimate) else value
                 if isinstance(value, Estimate):
                     intervals[key] = [value.low, value.high]
+    chosen = plain({"seed": settings.seed, "pillars": {p.name: keys for p, keys in plan.pillars}})
+    asked = circuit.fingerprint, plain(task), task.metric, settings.n_examples, chosen
     results |= {
         "intervals": intervals,
         "findings": findings,
         "undefined": problem,
         "held_out": evaluation.held_out,
         "circuit": circuit.fingerprint,
-        "model": model.name,
+        "request": digest([asked, model.fingerprint, model.settings, str(model.asked_precision)]),
+        "inputs": content_key([task, list(chosen["pillars"])]),
+        "model": shareable(model.name),
+        "model_difference": model_difference(circuit, model),
         "task": task.name,
         "level": circuit.level,
         "precision": dtype_name(model.precision),
@@ -171,14 +176,35 @@ def judge(
             "kept": int(evaluation.mask.sum()),
         },
         "performance": performance,
-        "settings": {
-            "seed": settings.seed,
-            "pillars": {p.name: options for p, options in plan.pillars},
-        },
+        "settings": shareable(chosen),
         "examples": sample.shown(),
         "notes": monitor.notes,
     }
     return Report(circuit, plain(results))
+
+
+def is_outdated(report: Report) -> bool:
+    """Whether the circuit's own task, with today's data and plugins, is not what it judged."""
+    try:
+        task = task_for(report.circuit, None)
+    except InputError:  # the task is not on this machine, so only its name can be compared
+        return report.circuit.task not in ("", report["task"])
+    return report.get("inputs") != content_key([task, list(report["settings"]["pillars"])])
+
+
+def stored_report(circuit: Circuit) -> Report | None:
+    """The fullest evaluation beside the circuit that is of its own model and task, and current."""
+
+    def is_current(path: Path) -> bool:
+        report = Report.load(path, circuit)
+        return not report["model_difference"] and not is_outdated(report)
+
+    reports = [
+        Report.load(path, circuit) for path in holding(default_report_path(circuit), is_current)
+    ]
+    return max(
+        reports, key=lambda r: (len(r["settings"]["pillars"]), r["num_examples"]), default=None
+    )
 
 
 def evaluate_circuit(
@@ -223,7 +249,7 @@ def evaluate_circuit(
             plan = attrs.evolve(plan, task=plan.task or request.task)
             model, circuit = (
                 model or request.model.name,
-                pruned_artifact_path or request.output_path,
+                pruned_artifact_path or result_path(request),
             )
         circuit = load_circuit(str(circuit))
     plan = attrs.evolve(plan, task=task_for(circuit, plan.task))

@@ -1,7 +1,6 @@
 """What a pillar is given, and what it returns."""
 
 import bisect
-import itertools
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -13,36 +12,19 @@ from torch import Tensor
 from circuitkit.circuit import Circuit, Scores
 from circuitkit.config.discovery import Discovery
 from circuitkit.data.corrupting import Corrupter
-from circuitkit.data.preparing import Sample, prepare
+from circuitkit.data.preparing import prepare
+from circuitkit.data.sample import Sample, independent_groups
 from circuitkit.data.task import Context, Strategy, Task
 from circuitkit.discovery import score_components, set_up
+from circuitkit.engine.checks import check_experiment
 from circuitkit.engine.experiment import Experiment
 from circuitkit.errors import InputError
 from circuitkit.graph import share
 from circuitkit.hookspecs import Intervention, Metric
 from circuitkit.monitor import Monitor
-from circuitkit.performance import gap_problem
+from circuitkit.performance import missing_effect
 from circuitkit.plugins import registry
-
-RESAMPLES = 2000
-
-
-@attrs.frozen
-class Estimate:
-    """A value and its 95% bootstrap interval over rows."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, resampled: Tensor) -> "Estimate":
-        """From [1 + resample] values, the first being that of the rows as they are."""
-        low, high = resampled[1:].nan_to_num().quantile(resampled.new_tensor([0.025, 0.975]))
-        return cls(float(resampled[0]), float(low), float(high))
-
-    def __str__(self) -> str:
-        return f"{self.value:z.3f} [{self.low:z.3f}, {self.high:z.3f}]"
+from circuitkit.uncertainty import resampled_means
 
 
 @attrs.frozen
@@ -119,12 +101,9 @@ class Evaluation:
 
         Every call draws the same resamples, so ratios and differences of them are paired.
         """
-        count, draws = values.shape[-1], torch.Generator().manual_seed(self.experiment.seed)
-        means = [values.double().mean(-1, keepdim=True)]
-        for _ in range(RESAMPLES // 100):
-            picks = torch.randint(count, (100, count), generator=draws)
-            means.append(values.double()[..., picks].mean(-1))
-        return torch.cat(means, -1)
+        return resampled_means(
+            values, independent_groups(self.sample.examples), self.experiment.seed
+        )
 
     def faithfulness(self, masks: Tensor, intervention: Intervention | None = None) -> Tensor:
         """[mask, 1 + resample] (circuit − empty) / (full − empty), a ratio of means."""
@@ -193,6 +172,7 @@ class Evaluation:
         )
         if not experiment.paired and own.intervention == "patching":
             raise InputError(f"The task '{task.name}' has no corrupted prompts to patch from")
+        check_experiment(experiment)
         return Evaluation(self.circuit, task, sample, experiment, self.discovery, stage)
 
     def varied(self, strategy: Strategy) -> Task | None:
@@ -213,20 +193,23 @@ class Evaluation:
 
     def where(self, chosen: Tensor) -> "Evaluation":
         """On the [example]s that are chosen."""
-        rows = list(itertools.compress(self.sample.rows, chosen.tolist()))
-        examples = list(itertools.compress(self.sample.examples, chosen.tolist()))
-        sample = attrs.evolve(self.sample, rows=rows, examples=examples)
+        sample = self.sample.where(chosen.tolist())
         measured = {key: values[chosen] for key, values in self._measured.items()}
         return attrs.evolve(
             self,
             sample=sample,
-            experiment=self.experiment.but(examples=examples),
+            experiment=self.experiment.but(examples=sample.examples),
             measured=measured,
         )
 
+    @cached_property
+    def missing_effect(self) -> str | None:
+        """Why there is no effect to explain on these rows, or None."""
+        return missing_effect(self.experiment, self.sample, self.full - self.empty)
+
     @property
     def has_signal(self) -> bool:
-        return gap_problem(self.full - self.empty) is None
+        return self.missing_effect is None
 
     def rediscover(self, runs: int) -> tuple[list[Scores], int]:
         """Scores from `runs` sets of rows that have none in common, and the rows in each set."""

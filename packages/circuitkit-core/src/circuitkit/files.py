@@ -9,7 +9,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from circuitkit.errors import InputError, first_line
@@ -75,9 +75,17 @@ def read_json(path: Path) -> Any:
     raise InputError(f"{path} is over the 1 GiB limit for JSON")
 
 
-def shareable(name: str) -> str:
-    """A local path without the folders above it, for files that are made to be passed on."""
-    return Path(name).name if Path(name).is_absolute() else name
+def shareable(value: Any) -> Any:
+    """With local paths cut down to their last part, for files that are made to be passed on."""
+    if isinstance(value, Mapping):
+        return {key: shareable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [shareable(item) for item in value]
+    if isinstance(value, str):
+        for path in (PurePosixPath(value), PureWindowsPath(value)):
+            if path.is_absolute():
+                return path.name
+    return value
 
 
 def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:

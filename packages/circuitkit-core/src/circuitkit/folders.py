@@ -2,14 +2,17 @@
 
 import contextlib
 import hashlib
-import tempfile
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import filelock
 
 from circuitkit.errors import InputError
 from circuitkit.files import check_writable, json_bytes, read_json
 
 MANIFEST = "circuitkit_files.json"
+LOCK = "circuitkit.lock"
 
 
 def file_digest(path: Path) -> str | None:
@@ -52,26 +55,49 @@ def check_replaceable(folder: Path, spare: Iterable[Path]) -> None:
 
 
 @contextlib.contextmanager
+def _scratch(place: Path) -> Iterator[Path]:
+    """`<place>.partial`, for one export at a time. What a killed one left there is cleared."""
+    scratch = place.with_name(f"{place.name}.partial")
+    if scratch.exists() and any(scratch.iterdir()) and not (scratch / LOCK).exists():
+        raise InputError(f"Cannot export to {place}: {scratch} is in the way; move it away")
+
+    def clear() -> None:
+        if (scratch / "old").exists() and not place.exists():  # stopped between the two renames
+            (scratch / "old").rename(place)
+        for name in ("new", "old"):
+            shutil.rmtree(scratch / name, ignore_errors=True)
+
+    scratch.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(scratch / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Cannot export to {place}: another export is writing it") from None
+    try:
+        clear()
+        yield scratch
+    finally:
+        clear()
+        lock.release()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def replacing(folder: Path, spare: Iterable[Path]) -> Iterator[Path]:
     """An empty folder to fill, which takes `folder`'s place if no error is raised."""
     place, spare = folder.resolve(), list(spare)
     check_replaceable(folder, spare)
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{place.name}.", dir=place.parent) as scratch:
-            draft, earlier = Path(scratch, "new"), Path(scratch, "old")
+        with _scratch(place) as scratch:
+            draft = scratch / "new"
             draft.mkdir()
             yield draft
             (draft / MANIFEST).write_bytes(
                 json_bytes({name: file_digest(path) for name, path in _files(draft)})
             )
             check_replaceable(folder, spare)  # filling the draft took a while
-            try:
-                if place.exists():
-                    place.rename(earlier)
-                draft.rename(place)
-            finally:
-                if earlier.exists() and not place.exists():
-                    earlier.rename(place)
+            if place.exists():
+                place.rename(scratch / "old")
+            draft.rename(place)
     except OSError as error:
         raise InputError(f"Cannot export to {folder}: {error.strerror or error}") from error

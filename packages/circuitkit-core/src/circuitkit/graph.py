@@ -163,12 +163,12 @@ class Graph:
         """[edge] -> [destination, source], with zeros where there is no edge."""
         return values.new_zeros(self.wiring.shape).masked_scatter(self.wiring, values)
 
-    def select(self, scores: Tensor, sparsity: float, scope: Scope) -> Tensor:
-        """[component] What stays when `sparsity` of each kind in scope goes, weakest first."""
+    def select(self, ranking: Tensor, sparsity: float, scope: Scope) -> Tensor:
+        """[component] What stays when `sparsity` of each kind in scope goes, lowest first."""
         kept = torch.ones(self.size, dtype=torch.bool)
         for kind in self.kinds(scope):
             members = kind.nonzero()[:, 0]
-            weakest = scores[members].abs().argsort(stable=True)
+            weakest = ranking[members].argsort(stable=True)
             kept[members[weakest[: share(sparsity, len(members))]]] = False
         return kept
 

@@ -14,11 +14,10 @@ from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import ModelConfig
 from circuitkit.config.document import checked
 from circuitkit.engine.checks import check_family
-from circuitkit.engine.memory import reuse_freed_memory
 from circuitkit.engine.model import Model
 from circuitkit.engine.products import is_native, own_modes
 from circuitkit.engine.twin import main_device, uncompiled
-from circuitkit.errors import InputError, first_line
+from circuitkit.errors import InputError, first_line, is_out_of_memory
 from circuitkit.hookspecs import Family
 from circuitkit.monitor import Monitor
 from circuitkit.plugins import registry
@@ -35,9 +34,11 @@ WEIGHTS_SHARE = 0.7
 def _reading(name: str, part: str, advice: str = WHAT_A_MODEL_IS) -> Iterator[None]:
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
     except Exception as error:  # the hub, JSON, safetensors and tokenizers each raise their own
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"Cannot load the {part} of '{name}': {first_line(error).rstrip('.')}. {advice}"
         ) from error
@@ -110,7 +111,20 @@ def load_stock(name: str, trust_remote_code: bool = False, device_map: Any = Non
             f"'{name}' lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
             "Use a whole checkpoint of a causal language model."
         )
+    if scales := sorted(key for key in report["unexpected_keys"] if "scale" in key):
+        raise InputError(
+            f"'{name}' is quantized, and its scales, such as {scales[0]}, were not applied. Use a "
+            "checkpoint that is not quantized."
+        )
     return stock
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    """Never the one of `mistral_common`, which has no chat template and wins if it is installed."""
+    with _reading(name, "tokenizer"):
+        return transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, mistral_format=False
+        )
 
 
 @own_modes()
@@ -130,16 +144,12 @@ def load_model(
         stock = load_stock(name, config.trust_remote_code, config.device_map)
     stock = uncompiled(stock)
     device = device or main_device(stock)
-    if device.type == "cpu":
-        reuse_freed_memory()
     family = find_family(name, stock.config)
     if stock.get_output_embeddings() is None:
         raise InputError(f"'{name}' has no language-model head; load it with AutoModelForCausalLM")
-    if tokenizer is None:
-        with _reading(name, "tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=config.trust_remote_code
-            )
+    if tokenizer is None or type(tokenizer).__name__ == "MistralCommonBackend":
+        source = getattr(tokenizer, "name_or_path", None) or name
+        tokenizer = load_tokenizer(source, config.trust_remote_code)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"'{name}' has no tokenizer files; save the tokenizer beside the model")
     try:
@@ -201,10 +211,23 @@ def check_fit(circuit: Circuit, model: Model, allow_other_weights: bool) -> None
             f"The circuit is for another model than '{model.name}': it has {'; '.join(wrong)}. "
             f"Use {circuit.model_name or 'the model that it was found on'}."
         )
-    fingerprint = circuit.provenance.model_fingerprint
-    if fingerprint and fingerprint != model.fingerprint and not allow_other_weights:
+    if not allow_other_weights and (difference := model_difference(circuit, model)):
         raise InputError(
-            f"The circuit is for another model: the weights of '{model.name}' are not those of "
-            f"'{circuit.model_name}' when it was found. Pass --allow-other-weights if that is "
-            "meant."
+            f"The circuit is for another model: '{model.name}' differs from "
+            f"'{circuit.model_name}' as it was when the circuit was found, in {difference}. Pass "
+            "--allow-other-weights if that is meant."
         )
+
+
+def model_difference(circuit: Circuit, model: Model) -> str | None:
+    """How a model of the circuit's shape differs from the one that it was found on, if it does."""
+    origin, now = circuit.provenance, model.settings
+    if origin.model_fingerprint and origin.model_fingerprint != model.fingerprint:
+        return "its weights"
+    # A key that only one side has comes from another version of transformers.
+    changed = [
+        f"{key} ({now[key]}, not {then})"
+        for key, then in origin.model_settings.items()
+        if now.get(key, then) != then
+    ]
+    return ", ".join(changed) or None

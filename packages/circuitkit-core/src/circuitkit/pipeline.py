@@ -33,13 +33,15 @@ from circuitkit.evaluating import judge, task_for
 from circuitkit.files import json_bytes, read_json, write_files
 from circuitkit.folders import replacing
 from circuitkit.hookspecs import Exporter
+from circuitkit.inputs import inputs_key
 from circuitkit.loading import check_fit, load_model, model_config_for
 from circuitkit.monitor import Monitor
+from circuitkit.naming import set_aside
 from circuitkit.plugins import registry
 from circuitkit.processes import first_process_only
 from circuitkit.rendering import write_page
 from circuitkit.report import Report
-from circuitkit.stages import REUSING, Ledger, find_or_reuse, inputs_key
+from circuitkit.stages import REUSING, Ledger, find_or_reuse
 from circuitkit.storage import load_circuit
 from circuitkit.tasks import TaskLike, get_task
 
@@ -77,7 +79,7 @@ class Pipeline:
         )
         self._tokenizer = tokenizer
         self._ready: Model | None = None
-        self._weights: list[float] = []
+        self._state: tuple[Any, ...] = ()
         self._request: Discovery | None = None
         self._allow_other_weights = False
         self.task = None if task is None else get_task(task)
@@ -147,11 +149,11 @@ class Pipeline:
 
     @property
     def _loaded(self) -> Model:
-        """Made anew if the user has edited the weights since the last stage."""
-        if self._ready is None or self._ready.weight_state() != self._weights:
+        """Made anew if the user has edited the model since the last stage."""
+        if self._ready is None or self._ready.state() != self._state:
             self._ready = load_model(self._config, self.monitor, self._stock, self._tokenizer)
             self._stock, self._tokenizer = self._ready.stock, self._ready.tokenizer
-            self._weights = self._ready.weight_state()
+            self._state = self._ready.state()
         return self._ready
 
     @property
@@ -252,10 +254,10 @@ class Pipeline:
         return current
 
     def _discover(self, request: Discovery) -> None:
-        self._request, self.task, path = request, request.task, request.output_path
+        self._request, self.task = request, request.task
         self.report, self.outcomes, self._applied = None, [], []
         self._circuit = find_or_reuse(request, self._loaded, self.monitor, "discovery")
-        self.written.append(path)
+        self.written += self._own_files()
         self._set_aside_old_report()
 
     @first_process_only
@@ -263,7 +265,7 @@ class Pipeline:
         report = self.output_dir / "faithfulness_report.json"
         with contextlib.suppress(InputError, LookupError, TypeError):
             if read_json(report)["circuit"] != self.circuit.fingerprint:
-                report.replace(report.with_stem("faithfulness_report_earlier"))  # it would mislead
+                set_aside(report.with_suffix(""), [report, report.with_suffix(".html")])
 
     def _evaluate(self, plan: EvaluationPlan) -> None:
         path, circuit = self.output_dir / "faithfulness_report.json", self.circuit
@@ -275,7 +277,7 @@ class Pipeline:
             self.report = Report.load(path, circuit)
         else:
             self.report = judge(circuit, plan, self._model, self.monitor, self._request)
-            self.report.save(path)
+            self.report.save_over_earlier(path)
             Ledger(self.output_dir).record("evaluation", key, [path])
         self.written.append(path)
 

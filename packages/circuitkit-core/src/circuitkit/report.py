@@ -1,5 +1,6 @@
 """The results of evaluating a circuit."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from circuitkit.circuit import Circuit
 from circuitkit.errors import InputError
 from circuitkit.files import json_bytes, read_json, write_files
+from circuitkit.naming import own_name, set_aside
+from circuitkit.processes import processes
 from circuitkit.rendering import inline_page, write_page
 
 ALWAYS_THERE = {"circuit", "examples", "findings", "notes", "performance", "settings", "size"}
@@ -43,6 +46,25 @@ class Report(Mapping[str, Any]):
             write_files({Path(path): json_bytes(self._results)})
         else:
             write_page(Path(path), self.circuit, self)
+
+    def save_over_earlier(self, path: Path) -> None:
+        """Write the JSON report. One that is there with other findings is set aside first."""
+        is_other = False
+        with contextlib.suppress(InputError, AttributeError):  # there is none, or it is damaged
+            earlier = read_json(path)
+            is_other = any(earlier.get(key) != self[key] for key in ("request", "findings"))
+        set_aside(path.with_suffix(""), [path] if is_other else [])
+        self.save(path)
+
+    def save_beside_circuit(self) -> Path:
+        """Write the JSON report under a default name that no other evaluation has."""
+        path = own_name(
+            default_report_path(self.circuit),
+            lambda file: read_json(file)["request"] == self["request"],
+        )
+        processes().all(True)  # each has chosen before the first one writes
+        self.save_over_earlier(path)
+        return path
 
     def __getitem__(self, key: str) -> Any:
         return self._results[key]

@@ -1,66 +1,26 @@
 """Remember which inputs made which files, so that a rerun can reuse them."""
 
 import contextlib
-import hashlib
-import json
-import sys
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from circuitkit import __version__
 from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import Discovery
-from circuitkit.data.task import Context, Task
 from circuitkit.discovery import find_circuit
 from circuitkit.engine.model import Model
 from circuitkit.errors import InputError
 from circuitkit.files import json_bytes, read_json, write_files
 from circuitkit.folders import file_digest
-from circuitkit.hookspecs import Provider
+from circuitkit.inputs import inputs_key
 from circuitkit.monitor import Monitor
+from circuitkit.naming import existing
 from circuitkit.processes import first_process_only, processes
-from circuitkit.storage import load_circuit
+from circuitkit.storage import load_circuit, save_result
 
 REUSING = "Reusing the earlier {}, whose inputs have not changed."
-
-
-def inputs_key(model: Model, seed: int, *inputs: Any) -> str:
-    """A hash of a stage's inputs. Files, tasks and plugins count by their contents."""
-
-    def content(value: Any) -> Any:
-        if isinstance(value, Path):
-            return file_digest(value)
-        if isinstance(value, Provider):
-            module = sys.modules[value.load().__module__]
-            return value.name, file_digest(Path(module.__file__ or ""))
-        if isinstance(value, Task):
-            digest = hashlib.sha256()
-            for read in filter(None, (value.rows, value.test_rows)):
-                for row in read(Context(model.tokenizer, seed)):
-                    digest.update(repr(row).encode())
-                digest.update(b"\0")
-            return attrs.asdict(value, recurse=False) | {
-                "rows": digest.hexdigest(),
-                "test_rows": None,
-            }
-        return attrs.asdict(value, recurse=False) if attrs.has(type(value)) else repr(value)
-
-    words = model.tokenizer
-    setting = (
-        __version__,
-        [version(name) for name in ("torch", "transformers")],
-        model.fingerprint,
-        model.stock.config.to_json_string(),
-        model.stock.generation_config.to_dict(),
-        model.device.type,
-        getattr(words, "backend_tokenizer", None) and words.backend_tokenizer.to_str(),
-        (words.chat_template, words.bos_token),
-    )
-    return hashlib.sha256(json.dumps([setting, inputs], default=content).encode()).hexdigest()
 
 
 class Ledger:
@@ -74,11 +34,15 @@ class Ledger:
 
     @staticmethod
     def _entry(key: str, files: Iterable[Path]) -> dict[str, Any]:
-        return {"inputs": key, "files": {str(path): file_digest(path) for path in files}}
+        return {"inputs": key, "files": {path.name: file_digest(path) for path in files}}
+
+    def made(self, stage: str, key: str, files: Iterable[Path]) -> bool:
+        """Whether these inputs made these files, and the files are as they were made."""
+        return self.entries.get(stage) == self._entry(key, files)
 
     def is_current(self, stage: str, key: str, files: Iterable[Path]) -> bool:
-        """Whether these inputs made these files, and the files are as they were made."""
-        return processes().all(self.entries.get(stage) == self._entry(key, files))
+        """The same, in every process."""
+        return processes().all(self.made(stage, key, files))
 
     @first_process_only
     def record(self, stage: str, key: str, files: Iterable[Path]) -> None:
@@ -87,20 +51,22 @@ class Ledger:
 
 
 def find_or_reuse(request: Discovery, model: Model, monitor: Monitor, stage: str) -> Circuit:
-    """Write the request's circuit. Scores in its file are reused if their inputs are the same."""
-    path, pruning = request.output_path, request.pruning
+    """Write the request's circuit. Stored scores are reused if their inputs are the same."""
+    folder = request.output_path.parent
     settings = attrs.evolve(request.settings, task=None, batch_size=None)
     inputs = (request.model, request.algorithm, request.options, settings, request.task)
-    key = inputs_key(model, settings.seed, *inputs)
-    if Ledger(path.parent).is_current(stage, key, [path]):
+    key, ledger = inputs_key(model, settings.seed, *inputs), Ledger(folder)
+    stored = [path for path in existing(request.output_path) if ledger.made(path.name, key, [path])]
+    if processes().all(bool(stored)):
         monitor.show(REUSING.format(stage))
         # The selection is no input of the scores.
-        circuit = load_circuit(path).select(pruning.target_sparsity, pruning.scope)
+        circuit = load_circuit(stored[0]).pruned_as(request.pruning)
         provenance = attrs.evolve(circuit.provenance, config=request.resolved())
         circuit = attrs.evolve(circuit, provenance=provenance)
     else:
         model.reset()
         circuit = find_circuit(request, model, monitor)
-    circuit = circuit.save(path)
-    Ledger(path.parent).record(stage, key, [path])
+    circuit = save_result(request, circuit)
+    assert circuit.artifact_path
+    Ledger(folder).record(circuit.artifact_path.name, key, [circuit.artifact_path])
     return circuit

@@ -1,5 +1,6 @@
 """The stored circuit: a `.pt` file of tensors and plain values, and a JSON file for people."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -11,16 +12,18 @@ import cattrs
 import torch
 from torch import Tensor
 
-from circuitkit.circuit import Circuit, Provenance, Table
-from circuitkit.config.discovery import PruningConfig
+from circuitkit.circuit import Circuit, Provenance, Rule, Table
+from circuitkit.config.discovery import Discovery, PruningConfig, what_is_asked
 from circuitkit.config.document import plain
 from circuitkit.errors import InputError
-from circuitkit.files import json_bytes, read_json, write_files
+from circuitkit.files import json_bytes, read_json, shareable, write_files
 from circuitkit.formats import mib, peer
 from circuitkit.formats.tensor_file import check_version, read_tensors, restoring, tensor_bytes
 from circuitkit.graph import Granularity, Graph, Shape
+from circuitkit.naming import existing, holding, own_name, set_aside
+from circuitkit.processes import first_process_only, processes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAMED_AT_ONCE = 2**14
 
 
@@ -46,9 +49,10 @@ def summary(circuit: Circuit) -> Iterator[bytes]:
     graph, nodes = circuit.graph, circuit.node_scores
     head = {
         "task": circuit.task,
-        "model": circuit.model_name,
+        "model": shareable(circuit.model_name),
         "algorithm": circuit.algorithm,
         "level": circuit.level,
+        "selection": circuit.selection,
         "num_examples": len(circuit.provenance.lines),
         "performance": circuit.provenance.performance,
         "notes": circuit.provenance.notes,
@@ -67,7 +71,68 @@ def summary(circuit: Circuit) -> Iterator[bytes]:
     yield b"\n ]\n}\n"
 
 
-def save_circuit(circuit: Circuit, path: Path) -> None:
+def _is_alike(first: Circuit, second: Circuit) -> bool:
+    """Whether they differ by no more than two runs on a GPU do."""
+    rounding = 1e-4 * float(first.values.abs().max())
+    return (
+        first.graph == second.graph
+        and torch.equal(first.mask, second.mask)
+        and torch.allclose(first.values, second.values, rtol=0, atol=rounding)
+    )
+
+
+@first_process_only
+def save_circuit(circuit: Circuit, path: Path, keep_earlier: bool = False) -> None:
+    """The reports of a circuit that it replaces are set aside, as that circuit is on request."""
+    earlier, stem = None, path.with_suffix("")
+    with contextlib.suppress(InputError):
+        earlier = load_circuit(path)
+    reports = []
+    if earlier is None or earlier.fingerprint != circuit.fingerprint:
+        for suffix in (".json", ".html"):
+            reports += existing(path.with_suffix(suffix), r"_report(_earlier)?(_\d+)?")
+    if keep_earlier and earlier and not _is_alike(earlier, circuit):
+        set_aside(stem, [*files_of(earlier), *reports])
+    _write(circuit, path)
+    set_aside(stem, reports)
+
+
+def _is_answer_to(request: Discovery, circuit: Circuit) -> bool:
+    return what_is_asked(circuit.provenance.config) == what_is_asked(request.resolved())
+
+
+def save_result(request: Discovery, circuit: Circuit) -> Circuit:
+    """Write a request's circuit. By default, other settings or weights get a name of their own.
+
+    The same request takes the same name again. If its data or a plugin has changed meanwhile, the
+    earlier circuit is set aside.
+    """
+
+    def is_same_request(path: Path) -> bool:
+        stored = load_circuit(path)
+        ours, theirs = circuit.provenance, stored.provenance
+        return _is_answer_to(request, stored) and ours.model_fingerprint == theirs.model_fingerprint
+
+    path = request.output_path
+    if not request.is_named:
+        path = own_name(path, is_same_request)
+    processes().all(True)  # each has chosen before the first one writes
+    save_circuit(circuit, path, keep_earlier=not request.is_named)
+    return attrs.evolve(circuit, artifact_path=path)
+
+
+def result_path(request: Discovery) -> Path:
+    """Where `save_result` last wrote this request's circuit."""
+    path = request.output_path
+    if request.is_named:
+        return path
+    found = holding(path, lambda file: _is_answer_to(request, load_circuit(file)))
+    if not found:
+        raise InputError(f"No circuit like {path} was found with this config; discover it first")
+    return found[0]
+
+
+def _write(circuit: Circuit, path: Path) -> None:
     stored = {
         "format_version": FORMAT_VERSION,
         "shape": plain(circuit.graph.shape),
@@ -76,6 +141,8 @@ def save_circuit(circuit: Circuit, path: Path) -> None:
         "kept": circuit.mask,
         "unscored": list(circuit.unscored),
         "priority": circuit.priority,
+        "rule": circuit.rule,
+        "own_mask": circuit.own_mask,
         "tables": [attrs.asdict(table, recurse=False) for table in circuit.tables],
         "pruning": plain(circuit.pruning),
         "provenance": plain(circuit.provenance),
@@ -100,6 +167,8 @@ def _restore(stored: dict[str, Any]) -> Circuit:
         values=values.float(),
         mask=mask.bool(),
         priority=None if stored["priority"] is None else stored["priority"].view_as(values),
+        rule=cattrs.structure(stored["rule"], Rule),  # type: ignore[arg-type]
+        own_mask=None if stored["own_mask"] is None else stored["own_mask"].view_as(mask).bool(),
         tables=tuple(Table(**table) for table in stored["tables"]),
         unscored=tuple(range(graph.size)[index] for index in stored["unscored"]),
         pruning=cattrs.structure(stored["pruning"], PruningConfig),
@@ -109,6 +178,8 @@ def _restore(stored: dict[str, Any]) -> Circuit:
 
 def _read_native(stored: dict[str, Any], path: Path) -> Circuit:
     check_version(stored, FORMAT_VERSION, path)
+    if stored["format_version"] == 1:
+        stored = stored | {"rule": "sparsity", "own_mask": None}
     return _restore(stored)
 
 

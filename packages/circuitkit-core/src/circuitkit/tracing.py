@@ -3,14 +3,30 @@
 from typing import Any, Literal
 
 from circuitkit.circuit import Circuit
-from circuitkit.data.encoding import Encoder, Unusable
+from circuitkit.data.encoding import Unusable
 from circuitkit.data.example import Example, Target
+from circuitkit.data.likelihood import encoder_for
 from circuitkit.data.task import Task
+from circuitkit.engine.checks import check_experiment
+from circuitkit.engine.edge_masks import EdgeMasking
 from circuitkit.engine.experiment import Experiment
+from circuitkit.engine.model import Model
 from circuitkit.engine.readout import Readout
+from circuitkit.engine.walk import Walk
 from circuitkit.errors import InputError
 from circuitkit.loading import check_fit, load_for
 from circuitkit.monitor import Monitor
+
+
+def _edited_once(model: Model, walks: list[Walk]) -> Any:
+    """The model's envoy, with the one walk in `walks` alongside its next trace.
+
+    nnsight keeps this frame's variables in a reference cycle. So none of them holds a tensor, and
+    the list lets go of the walk when it runs.
+    """
+    with model.envoy.edit() as (_, edited):
+        walks.pop()(model.blocks, model.final_norm)
+    return edited
 
 
 class CircuitModel:
@@ -41,7 +57,7 @@ class CircuitModel:
         if not isinstance(prompt, str) or not isinstance(corrupted_prompt, str | None):
             raise InputError("A trace takes one prompt, as text")
         posing = Task(name="trace", rows=lambda _: (), **circuit.provenance.posing)
-        encoder = Encoder.of(posing, self.tokenizer, model.context)
+        encoder = encoder_for(posing, model)
         try:
             clean = encoder.prompt(prompt).tokens
             corrupted = (
@@ -53,12 +69,13 @@ class CircuitModel:
         experiment = Experiment(
             model, [example], Readout.right, circuit.graph.level, intervention, everywhere=True
         )
+        check_experiment(experiment)
         batch = experiment.batch([0])
         walk = batch.masking(circuit.graph.without_dead_ends(circuit.mask)[None, None], lean=False)
-        inputs = model.inputs(batch.plan)
-        with model.envoy.edit() as (_, edited):
-            walk(model.blocks, model.final_norm)
+        if isinstance(walk, EdgeMasking):
+            walk.takes_edits = True
         model.prepare(walk, needed=None)
-        tracer = edited.trace(**inputs)
+        edited = _edited_once(model, [walk])
+        tracer = edited.trace(**model.inputs(batch.plan))
         tracer.model = edited
         return tracer

@@ -5,9 +5,9 @@ from typing import Any
 from circuitkit.circuit import Circuit
 from circuitkit.config.discovery import Discovery, ModelConfig
 from circuitkit.config.evaluation import plan_evaluation
-from circuitkit.data.preparing import Sample
+from circuitkit.data.sample import Sample
 from circuitkit.discovery import draw_rows, set_up
-from circuitkit.engine.checks import settle_precision
+from circuitkit.engine.checks import make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.evaluating import set_up_evaluation
 from circuitkit.evaluation import Evaluation
@@ -40,7 +40,7 @@ class Workbench:
 
     def experiment(self, request: Discovery) -> Experiment:
         experiment = set_up(request, self.model, self.rows(request).examples, self.monitor)
-        settle_precision(experiment)
+        make_ready(experiment)
         return experiment
 
     def evaluation(self, circuit: Circuit, **settings: Any) -> Evaluation:

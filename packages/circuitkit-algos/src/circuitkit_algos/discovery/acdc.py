@@ -112,4 +112,4 @@ def acdc(experiment: Experiment, options: Acdc) -> Scores:
     costs = torch.stack([search.costs for search in searches])
     decisive = costs.gather(0, survived.clamp(max=len(searches) - 1)[None])[0]
     fraction = 0.5 + torch.atan(decisive.double() / thresholds[0]) / torch.pi
-    return Scores(survived + 0.999 * fraction)
+    return Scores(survived + 0.999 * fraction, kept=survived > 0)

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 import transformers
 
-from circuitkit import Example, Experiment, Job, Model, Outcome, Readout
+from circuitkit import (
+    Example,
+    Experiment,
+    InputError,
+    Job,
+    Model,
+    Outcome,
+    Readout,
+    is_out_of_memory,
+)
 from circuitkit_algos.export.card import model_card
 from circuitkit_algos.export.shrink import Shrunk
 
@@ -74,9 +83,7 @@ def _describe_size(shrunk: Shrunk) -> dict[str, str]:
     return lines
 
 
-def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
-    job.monitor.progress("Exporting", 0)
-    shrunk = Shrunk(job.model)
+def _write(job: Job, shrunk: Shrunk, folder: Path) -> None:
     # Saving refuses sampling settings that loading accepts, such as a lone temperature.
     saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
     saved.generation_config = transformers.GenerationConfig()
@@ -86,6 +93,17 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
         shutil.copymode(folder / "config.json", weights_file)
     shrunk.config().save_pretrained(folder)
     job.model.tokenizer.save_pretrained(folder)
+
+
+def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
+    job.monitor.progress("Exporting", 0)
+    shrunk = Shrunk(job.model)
+    try:
+        _write(job, shrunk, folder)
+    except Exception as failure:  # safetensors and tokenizers each have their own for a full disk
+        if is_out_of_memory(failure):
+            raise
+        raise InputError(f"Cannot write the checkpoint: {failure}") from failure
     job.monitor.progress("Exporting", 0.3)
 
     stock, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -102,16 +120,21 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     job.monitor.progress("Exporting", 0.6)
 
     weights = [list(model.stock.parameters()) for model in (job.original, reloaded)]
-    measures = {
+    measures: dict[str, Sequence[float]] = {
         "Parameters": [sum(weight.numel() for weight in model) for model in weights],
         "Bytes of weights": [sum(weight.nbytes for weight in model) for model in weights],
-        f"Tokens per second ({job.model.device.type})": _tokens_per_second(
-            [job.original, reloaded]
-        ),
     }
+    lines = _describe_size(shrunk)
+    lines["Reloaded"] = f"its logits match the pruned model's to {error:.1g}"
+    try:
+        speeds = _tokens_per_second([job.original, reloaded])
+        measures[f"Tokens per second ({job.model.device.type})"] = speeds
+    except (RuntimeError, MemoryError) as failure:
+        if not is_out_of_memory(failure):
+            raise
+        lines["Speed"] = "not measured, for lack of memory"
     outcome = Outcome(
-        lines=_describe_size(shrunk)
-        | {"Reloaded": f"its logits match the pruned model's to {error:.1g}"},
+        lines=lines,
         effects={name: (before, after) for name, (before, after) in measures.items()},
         values={"kept_layers": [block.index for block in shrunk.blocks], "logit_error": error},
     )

@@ -1,11 +1,18 @@
 """Is the circuit closer to the model than others of its size?"""
 
 import torch
+from torch import Tensor
 
 from circuitkit import Estimate, Evaluation, Finding
 from circuitkit_algos.options import Baselines
 
 SIGNIFICANCE = 0.05
+
+
+def describe_draws(values: Tensor) -> str:
+    """From [draw, 1 + resample]. Random circuits differ far more than samples of rows do."""
+    draws = values[:, 0]
+    return f"{draws.mean():z.3f} on average, from {draws.min():z.3f} to {draws.max():z.3f}"
 
 
 def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
@@ -21,7 +28,7 @@ def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
     better = p_value < SIGNIFICANCE
     comparison = {
         "circuit": Estimate.of(own),
-        "random": Estimate.of(random.mean(0)),
+        "random": Estimate.over_draws(random),
         "random_draws": random[:, 0].tolist(),
         "magnitude": Estimate.of(magnitude),
         "p_value": p_value,
@@ -29,7 +36,7 @@ def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
     }
     verdict = "better than random" if better else "not shown to be better than random"
     lines = {
-        "Random circuits of its size": str(comparison["random"]),
+        "Random circuits of its size": describe_draws(random),
         "Test against them": f"{verdict}: {as_close} of {count} as close to 1, p = {p_value:.3f}",
         "Largest weights, same size": str(comparison["magnitude"]),
     }

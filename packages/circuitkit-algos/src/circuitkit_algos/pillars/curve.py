@@ -1,5 +1,6 @@
 """Faithfulness against size, as MIB measures it (Mueller et al., 2025)."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ def cpr_and_cmd(signed: Tensor, absolute: Tensor) -> tuple[Tensor, Tensor]:
     return area(signed), area((1 - absolute).abs())
 
 
-def _described(values: Tensor) -> dict[str, list[float]]:
-    points = [Estimate.of(row) for row in values]
+def _described(estimates: Iterable[Estimate]) -> dict[str, list[float]]:
+    points = list(estimates)
     return {
         "faithfulness": [point.value for point in points],
         "low": [point.low for point in points],
@@ -72,7 +73,7 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
     curves, crossing = {}, {}
     for name, ranking in rankings.items():
         curves[name], kept = ranking_curve(evaluation, ranking)
-        details[name] = _described(curves[name]) | {"kept": kept}
+        details[name] = _described(map(Estimate.of, curves[name])) | {"kept": kept}
         crossing[name] = int((curves[name][:, 0] >= target - 1e-9).nonzero()[0])
     cpr, cmd = map(Estimate.of, cpr_and_cmd(curves["signed"], curves["absolute"]))
     lines = {
@@ -84,7 +85,7 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
         random = torch.stack([ranking_curve(evaluation, draw)[0] for draw in draws], 1)
         means = (float(values[:, 0].mean()) for values in cpr_and_cmd(random, random))
         areas = dict(zip(("cpr", "cmd"), means, strict=True))
-        details["random"] = _described(random.mean(1)) | areas
+        details["random"] = _described(map(Estimate.over_draws, random)) | areas
         lines[f"Random rankings ({options.n_random_rankings})"] = (
             f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}"
         )
@@ -97,11 +98,15 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
     }
     best = min(found, key=lambda name: found[name][0])
     size, reached = found[best]
+    members = evaluation.top(rankings[best], [size])[0]
+    measured = int((members & evaluation.scored).sum())
+    pruned = f" (the top {size:,}, less dead ends)" if measured < size else ""
     lines[f"Smallest to reach {target:.0%}"] = (
-        f"{size:,} of {sizes[-1]:,} {graph.noun} by {best} score, chosen on these rows: "
-        f"{reached.value:.3f}"
+        f"{measured:,} of {sizes[-1]:,} {graph.noun}{pruned} by {best} score, chosen on these "
+        f"rows: {reached.value:.3f}"
     )
-    smallest = {"target": target, "size": size, "ranking": best, "faithfulness": reached}
+    smallest = {"target": target, "size": size, "kept": measured, "ranking": best}
+    smallest["faithfulness"] = reached
     if size <= MEMBERS_LISTED:
-        smallest["components"] = graph.names(evaluation.top(rankings[best], [size])[0])
+        smallest["components"] = graph.names(members)
     return Finding({"cpr": cpr, "cmd": cmd, "curve": details, "smallest_faithful": smallest}, lines)

@@ -9,13 +9,11 @@ LEAST_EFFECT = 0.05
 """A varied row counts if the model's effect on it is over this share of its usual effect."""
 
 
-def _compare(own: Evaluation, other: Evaluation) -> tuple[dict[str, Any], str]:
+def _compare(own: Evaluation, other: Evaluation, has_signal: bool) -> tuple[dict[str, Any], str]:
     """Faithfulness there, and the circuit's raw metric there against here."""
     here, there = (float(e.measure(e.mask[None]).mean()) for e in (own, other))
     comparable = own.task.metric == other.task.metric
-    faithfulness = (
-        Estimate.of(other.faithfulness(other.mask[None])[0]) if other.has_signal else None
-    )
+    faithfulness = Estimate.of(other.faithfulness(other.mask[None])[0]) if has_signal else None
     values = {
         "rows": len(other.sample.rows),
         "faithfulness": faithfulness,
@@ -44,7 +42,9 @@ def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
             varied.full - varied.empty > LEAST_EFFECT * (evaluation.full - evaluation.empty).mean()
         )
         if holds.any():
-            results[name], lines[label] = _compare(evaluation, varied.where(holds))
+            # The rows that hold were picked for their effect, so all are tested for one.
+            kept = varied.where(holds)
+            results[name], lines[label] = _compare(evaluation, kept, varied.has_signal)
             results[name]["rows_dropped"] = dropped = int((~holds).sum())
             lines[label] += f"; {dropped} dropped" * bool(dropped)
     return Finding({"robustness": results}, lines)
@@ -53,7 +53,8 @@ def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
 def generalization(evaluation: Evaluation, options: Generalization) -> Finding:
     if (task := options.target_task) is None:
         return Finding({}, {"Generalization": "not measured: set target_task"})
-    values, text = _compare(evaluation, evaluation.on(task, evaluation.stage))
+    other = evaluation.on(task, evaluation.stage)
+    values, text = _compare(evaluation, other, other.has_signal)
     return Finding(
         {"generalization": {"task": task.name, **values}}, {f"Faithfulness on {task.name}": text}
     )

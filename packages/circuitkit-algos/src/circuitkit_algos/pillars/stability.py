@@ -3,7 +3,6 @@
 import itertools
 import statistics
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -26,15 +25,12 @@ def stability(evaluation: Evaluation, options: Stability) -> Finding:
     scores, rows = evaluation.rediscover(runs)
     graph, selectable = circuit.graph, evaluation.selectable
     # What is always kept would count as agreement.
-    kept = [
-        attrs.evolve(circuit, values=run.values, priority=run.priority)
-        .select(circuit.pruning.target_sparsity)
-        .mask
-        & selectable
-        for run in scores
-    ]
+    circuits = [circuit.rescored(run) for run in scores]
+    kept = [other.mask & selectable for other in circuits]
     share = float(kept[0].sum() / selectable.sum())
-    correlations = torch.stack([ranks(run.values.abs()) for run in scores]).corrcoef().nan_to_num()
+    correlations = (
+        torch.stack([ranks(other.ranking()) for other in circuits]).corrcoef().nan_to_num()
+    )
     pairs = list(itertools.combinations(range(runs), 2))
     overlaps = [(int((kept[a] & kept[b]).sum()), int((kept[a] | kept[b]).sum())) for a, b in pairs]
     spearman = _spread([float(correlations[pair]) for pair in pairs])

@@ -4,6 +4,7 @@ import torch
 
 from circuitkit import Estimate, Evaluation, Finding
 from circuitkit_algos.options import Ablation
+from circuitkit_algos.pillars.baselines import describe_draws
 
 NECESSITY_CONTROLS = 3
 
@@ -31,8 +32,8 @@ def necessity(evaluation: Evaluation, options: object) -> Finding:
     left = evaluation.faithfulness(
         ~(torch.stack([evaluation.mask, *random]) & evaluation.selectable)
     )
-    own, control = Estimate.of(left[0]), Estimate.of(left[1:].mean(0))
-    line = f"{own}; without a random one, {control.value:z.3f}"
+    own, control = Estimate.of(left[0]), Estimate.over_draws(left[1:])
+    line = f"{own}; without a random one, {describe_draws(left[1:])}"
     return Finding(
         {"necessity_remaining": own, "necessity_random": control},
         {"Left without the circuit": line},

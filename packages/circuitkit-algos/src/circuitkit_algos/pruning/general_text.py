@@ -1,6 +1,8 @@
-"""Text that has nothing to do with the task: the model's own, or the user's."""
+"""Text that has nothing to do with the task: ours, the model's own, or the user's."""
 
 import inspect
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +13,11 @@ from circuitkit import Example, Experiment, InputError, Job, Model, Monitor, Rea
 PASSAGE_TOKENS = 128
 HELD_OUT_PASSAGES = 16
 SAMPLED_TOGETHER = 80
+MOST_OF_ONE_TOKEN = 0.15
+"""No token is nearly this common in prose. In distilgpt2's samples, line breaks are over half."""
+TEXT_TO_FIT = Path(__file__).with_name("text_to_fit.txt")
+TEXT_TO_MEASURE = Path(__file__).with_name("text_to_measure.txt")
+"""Both were written for this project by a language model, on topics that they do not share."""
 
 Passage = tuple[int, ...]
 
@@ -20,14 +27,29 @@ def start_of(model: Model) -> Passage:
     return () if bos is None else (bos,)
 
 
-@torch.no_grad()
 def sample_passages(
     model: Model, count: int, length: int, seed: int, monitor: Monitor
+) -> list[Passage]:
+    """The model's own text. If it keeps repeating a token, it writes again without that one."""
+    banned = list(model.tokenizer.all_special_ids)
+    for _ in range(4):
+        passages = _sample(model, count, length, seed, banned, monitor)
+        tokens = Counter(token for passage in passages for token in passage[2:])
+        token, uses = tokens.most_common(1)[0]
+        if uses <= MOST_OF_ONE_TOKEN * tokens.total():
+            break
+        banned.append(token)
+    return passages
+
+
+@torch.no_grad()
+def _sample(
+    model: Model, count: int, length: int, seed: int, banned: Sequence[int], monitor: Monitor
 ) -> list[Passage]:
     words, draws = model.tokenizer, torch.Generator().manual_seed(seed)
     # After a lone BOS, a chat model writes only turns of dialogue.
     start = (*start_of(model), *words.encode("\n", add_special_tokens=False)[-1:])
-    special = [token for token in words.all_special_ids if token < model.unembedding.vocabulary]
+    banned = [token for token in banned if token < model.unembedding.vocabulary]
     passages: list[Passage] = []
     renamed = "cache" in inspect.signature(type(model.stock).forward).parameters
     cache_key = "cache" if renamed else "past_key_values"  # within transformers 5
@@ -41,7 +63,7 @@ def sample_passages(
                 logits = twin(input_ids=step, use_cache=True, logits_to_keep=1, **cache).logits[
                     :, -1
                 ]
-                logits[:, special] = -torch.inf
+                logits[:, banned] = -torch.inf
                 # Inverting the cumulative sum is several times faster than torch.multinomial.
                 totals = logits.softmax(-1).cumsum_(-1)
                 chance = torch.rand(rows, 1, generator=draws).to(model.device) * totals[:, -1:]
@@ -58,7 +80,7 @@ def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
     start, length = start_of(model), min(PASSAGE_TOKENS, model.context)
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(16 * count * length)
+            text = file.read(16 * max(count, 4) * length)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
     tokens = model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -73,15 +95,16 @@ def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
 
 def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage], list[Passage]]:
     """About `tokens` tokens to fit on, and further passages to measure on."""
-    length = min(PASSAGE_TOKENS, job.model.context)
-    count = tokens // length + HELD_OUT_PASSAGES
-    passages = (
-        passages_from(path, job.model, count)
-        if path
-        else sample_passages(job.original, count, length, job.seed, job.monitor)
-    )
-    held_out = min(HELD_OUT_PASSAGES, len(passages) // 4) if path else HELD_OUT_PASSAGES
-    return passages[:-held_out], passages[-held_out:]
+    model, length = job.original, min(PASSAGE_TOKENS, job.model.context)
+    count = tokens // length
+    if path:
+        passages = passages_from(path, model, count + HELD_OUT_PASSAGES)
+        held_out = min(HELD_OUT_PASSAGES, len(passages) // 4)
+        return passages[:-held_out], passages[-held_out:]
+    fitting = passages_from(TEXT_TO_FIT, model, count) if count else []
+    if len(fitting) < count:
+        fitting += sample_passages(model, count - len(fitting), length, job.seed, job.monitor)
+    return fitting, passages_from(TEXT_TO_MEASURE, model, HELD_OUT_PASSAGES)
 
 
 @torch.no_grad()

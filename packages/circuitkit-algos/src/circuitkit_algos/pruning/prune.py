@@ -24,7 +24,7 @@ def prune(job: Job, options: Prune) -> Outcome:
     fitting, held_out = general_text(job, options.text, options.text_tokens if repairs else 0)
     weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
     pruned = job.changed(weights)
-    text = options.text.name if options.text else "the model's own samples"
+    text = options.text.name if options.text else "built-in prose"
     lines = {"Removed": str(removal), "Repair": "none"}
     if repairs:
         lines["Repair"] = (

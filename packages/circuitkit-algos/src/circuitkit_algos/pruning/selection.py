@@ -70,12 +70,14 @@ def choose(job: Job, options: Prune) -> Removal:
         alive[list(protected)] = False
         return alive
 
-    sparsity = circuit.pruning.target_sparsity if options.sparsity is None else options.sparsity
+    sparsity = circuit.pruning.sparsity if options.sparsity is None else options.sparsity
     scope = options.scope or circuit.pruning.scope
     # Edges and residual coordinates are not parts of the weights, so their nodes go instead.
     neurons = circuit.graph.level == "neuron"
     graph = Graph(shape, "neuron" if neurons else "node")
-    strength = (circuit.values if neurons else circuit.graph.per_node(circuit.values)).abs()
+    strength = circuit.ranking()
+    if circuit.graph.level != graph.level:
+        strength = circuit.graph.per_node(circuit.values).abs()
     heads, mlps = strength[1:].view(shape.layers, -1).split(graph.group_sizes[1:3], 1)
     groups = model.blocks[0].kv_heads if options.even_heads else heads.shape[1]
     pooled = heads.unflatten(1, (groups, -1)).sum(2)

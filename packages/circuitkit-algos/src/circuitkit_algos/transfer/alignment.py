@@ -18,6 +18,7 @@ from circuitkit import (
     __version__,
     check_writable,
     read_stored,
+    shareable,
     tensor_bytes,
     write_files,
 )
@@ -104,8 +105,8 @@ class Alignment:
             model_fingerprint=self.target.fingerprint,
             row_keys=list(dict.fromkeys([*found.row_keys, *self.row_keys])),
             notes=[
-                f"Transferred from the {self.method} scores of {found.model}, by an alignment "
-                f"trained on {', '.join(self.tasks)}.",
+                f"Transferred from the {self.method} scores of {shareable(found.model)}, by an "
+                f"alignment trained on {', '.join(self.tasks)}.",
                 *([f"On the source: {problem}"] if problem else []),
             ],
             versions={"circuitkit": __version__},
@@ -118,9 +119,10 @@ class Alignment:
             mask=torch.ones(len(values), dtype=torch.bool),
             provenance=provenance,
             priority=None,
+            own_mask=None,
             tables=(),
         )
-        return whole.select(circuit.pruning.target_sparsity)
+        return whole.select(circuit.pruning.sparsity)
 
     def file_contents(self) -> bytes:
         return tensor_bytes(

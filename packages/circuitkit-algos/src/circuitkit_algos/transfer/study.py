@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import hashlib
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,9 @@ from circuitkit import (
     csv_bytes,
     json_bytes,
     own_modes,
+    own_name,
+    read_json,
+    shareable,
     write_files,
 )
 from circuitkit_algos.pillars.curve import cpr_and_cmd, ranking_curve
@@ -203,19 +207,25 @@ def transfer(
     """
     folder = Path(output_dir)
     plan = Plan(source, target, tasks, folder, checked(Settings, **settings))
-    files = {method: folder / f"alignment_{method}.pt" for method in plan.settings.methods}
-    table_file, record_file = folder / "table.csv", folder / "settings.json"
-    written = [table_file, *files.values(), record_file]
-    for path in written:
-        check_writable(path)
+    check_writable(folder / "table.csv")
     study = _Study(plan, monitor or Monitor())
     if len(study.tasks) == 1:
         study.monitor.note("With one task there is none to leave out, so no zero-shot rows.")
     table = [result for task in study.judged for result in study.results(task)]
     if not table:
         raise InputError("No task could be judged, so nothing was written")
-    alignments = {method: study.alignment(method) for method in files}
+    alignments = {method: study.alignment(method) for method in plan.settings.methods}
     record = plan.models | {"tasks": study.tasks} | attrs.asdict(plan.settings) | plan.training
+    # Two folders may have the same last part, and a task the same name as another.
+    scores = [circuit.fingerprint for circuit in study.sources.values()]
+    identity = repr((record, scores, study.target.model.fingerprint))
+    record = shareable(record) | {"request": hashlib.sha256(identity.encode()).hexdigest()}
+    record_file = own_name(
+        folder / "settings.json", lambda path: read_json(path)["request"] == record["request"]
+    )
+    number = record_file.stem.removeprefix("settings")
+    table_file = folder / f"table{number}.csv"
+    files = {method: folder / f"alignment_{method}{number}.pt" for method in alignments}
     write_files(
         {
             table_file: csv_bytes([list(attrs.fields_dict(Result)), *map(attrs.astuple, table)]),
@@ -225,6 +235,4 @@ def transfer(
             },
         }
     )
-    if earlier := sorted(set(folder.glob("alignment_*.pt")) - set(written)):
-        study.monitor.note(f"Left from an earlier run: {', '.join(path.name for path in earlier)}.")
-    return Transfer(table, alignments, written)
+    return Transfer(table, alignments, [table_file, *files.values(), record_file])

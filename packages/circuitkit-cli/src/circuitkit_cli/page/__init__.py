@@ -86,12 +86,13 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None:
-            yield prefix + key, shareable(str(value))
+            yield prefix + key, str(shareable(value))
 
 
 def render(circuit: Circuit, report: Report | None) -> str:
     origin = circuit.provenance
-    performance = report["performance"] if report else origin.performance
+    is_own_model = report and not report.get("model_difference")
+    performance = report["performance"] if report and is_own_model else origin.performance
     settings = origin.config | {
         "rows in discovery": len(origin.lines) or None,
         "precision used": origin.precision,
@@ -103,7 +104,7 @@ def render(circuit: Circuit, report: Report | None) -> str:
     }
     return _TEMPLATES.get_template("page.html").render(
         circuit=circuit,
-        model=shareable(circuit.model_name),
+        model=shareable(circuit.model_name) or (report and report["model"]),
         report=report,
         performance=performance and describe_performance(performance),
         problem=report["undefined"] if report else performance.get("problem"),

@@ -106,10 +106,10 @@ function drawHeatmap() {
 function drawCurve(curve) {
   const series = [["signed", "by signed score (CPR)", BLUE], ["absolute", "by magnitude (CMD)", "#1b9e77"], ["random", "random ranking", GREY]];
   const traces = series.filter(([key]) => curve[key]).map(([key, name, color]) => {
-    const { faithfulness, low, high } = curve[key];
+    const { faithfulness, low, high, kept } = curve[key];
     return {
-      name, mode: "lines+markers", x: curve.fractions, y: faithfulness, customdata: curve.sizes, line: { color },
-      error_y: { array: high.map((y, i) => y - faithfulness[i]), arrayminus: low.map((y, i) => faithfulness[i] - y), thickness: 1, width: 2 },
+      name, mode: "lines+markers", x: curve.fractions, y: faithfulness, customdata: kept ?? curve.sizes, line: { color },
+      error_y: { visible: high[0] !== null, array: high.map((y, i) => y - faithfulness[i]), arrayminus: low.map((y, i) => faithfulness[i] - y), thickness: 1, width: 2 },
       hovertemplate: `%{customdata:,} ${data.noun}: %{y:.3f}`,
     };
   });

@@ -17,6 +17,7 @@ from circuitkit.tasks import find_task, task_options
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 Precision = Literal["bfloat16", "float16", "float32"]
+DEFAULT_SPARSITY = 0.3
 
 
 def is_device(_: Any, __: Any, value: str) -> None:
@@ -84,9 +85,13 @@ class DiscoverySection:
 
 @attrs.frozen(kw_only=True)
 class PruningConfig:
-    target_sparsity: float = attrs.field(default=0.3, validator=is_fraction)
-    """The fraction removed."""
+    target_sparsity: float | None = attrs.field(default=None, validator=is_fraction)
+    """The fraction removed. With none, an algorithm's own selection stands, if it makes one."""
     scope: Scope = "both"
+
+    @property
+    def sparsity(self) -> float:
+        return DEFAULT_SPARSITY if self.target_sparsity is None else self.target_sparsity
 
 
 @attrs.frozen(kw_only=True)
@@ -110,6 +115,8 @@ class Discovery:
     task: Task
     pruning: PruningConfig
     output_path: Path
+    is_named: bool
+    """Whether the user chose `output_path`. If not, another result there is never replaced."""
     notes: tuple[str, ...]
 
     @property
@@ -125,6 +132,16 @@ class Discovery:
             "pruning": plain(self.pruning),
             "output_path": str(self.output_path),
         }
+
+
+def what_is_asked(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A resolved config without the keys that say only where and how the work is done."""
+    ignored = ("output_path", "device", "device_map", "trust_remote_code", "batch_size")
+    return {
+        key: what_is_asked(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key not in ignored
+    }
 
 
 def _read_options(document: Document, values: Mapping[str, Any], notes: list[str]) -> Any:
@@ -236,5 +253,6 @@ def read_request(document: Document) -> Discovery | None:
         task=attrs.evolve(task, chat_template_mode=mode),
         pruning=file.pruning,
         output_path=resolve(Path(), file.output_path or f"results/{stem}.pt"),
+        is_named=file.output_path is not None,
         notes=tuple(notes),
     )

@@ -1,7 +1,9 @@
 """The task file: where a task's rows come from and how they are posed."""
 
 import itertools
+import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -37,7 +39,9 @@ class TaskFile:
     corruption: CorruptionSection | None = None
     metric: str = attrs.field(default="logit_diff", validator=is_offered(Metric))
     chat_template_mode: ChatMode = "auto"
+    chat_template_kwargs: dict[str, Any] = attrs.Factory(dict)
     prepend_bos: bool = True
+    eos_as_bos: bool = False
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
 
@@ -67,6 +71,16 @@ def _read_strategy(document: Document) -> Strategy | None:
     offer = registry().find(Corruption, values["strategy"])
     options = document.read(offer.options, values.get("config") or {}, "corruption", "config")
     return Strategy(offer.name, options)
+
+
+def _typed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A template has no schema to type its keywords by, and the text `false` is true to it."""
+    return {
+        key: json.loads(value.lower())
+        if isinstance(value, str) and re.fullmatch(r"(?i)true|false|0|-?[1-9]\d*", value)
+        else value
+        for key, value in keywords.items()
+    }
 
 
 def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
@@ -107,7 +121,9 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
         corruption=strategy,
         metric=file.metric,
         chat_template_mode=file.chat_template_mode,
+        chat_template_kwargs=_typed(file.chat_template_kwargs),
         prepend_bos=file.prepend_bos,
+        eos_as_bos=file.eos_as_bos,
         reply_prefix=file.reply_prefix,
         unequal_lengths=file.unequal_lengths,
         spec=plain(path) if isinstance(path, Mapping) else str(Path(path).resolve()),

@@ -7,6 +7,7 @@ import random
 import re
 import string
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import attrs
@@ -62,17 +63,32 @@ def multiple_choice(
     )
 
 
+def _from_python(text: str) -> Any:
+    """A list as Python prints it, or as NumPy does, with no commas."""
+    text = re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text)
+
+    class NumbersAsTyped(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            is_number = isinstance(getattr(node, "value", None), int | float)
+            if is_number or isinstance(node, ast.UnaryOp):
+                return ast.Constant(ast.get_source_segment(text, node))
+            return self.generic_visit(node)
+
+    return ast.literal_eval(NumbersAsTyped().visit(ast.parse(text, mode="eval")))
+
+
 def _parsed(cell: str) -> Any:
+    """Numbers stay as they were typed: 1.50 is not 1.5 to a tokenizer."""
     if not cell.lstrip().startswith(("[", "{")):
         return cell.strip().strip("|").split("|")
-    # As JSON, as Python prints a list, and as NumPy does, with no commas.
-    for parse in (
-        json.loads,
-        lambda text: ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text)),
-    ):
+    for parse in (partial(json.loads, parse_int=str, parse_float=str), _from_python):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
             return parse(cell.strip())
     return None
+
+
+def _option(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool) else "" if value is None else str(value)
 
 
 @attrs.frozen
@@ -96,9 +112,7 @@ class Choices:
                 if "text" in cell
                 else (cell, [*cell.values()])
             )
-        options = (
-            ["" if o is None else str(o).strip() for o in cell] if isinstance(cell, list) else []
-        )
+        options = [_option(value).strip() for value in cell] if isinstance(cell, list) else []
         while options and not options[-1]:
             options.pop()
         if not 2 <= len(options) <= len(LETTERS) or not all(options):

@@ -1,13 +1,14 @@
-"""Text to tokens: chat templates, the one BOS, and answers tokenised after their prompts."""
+"""Text to tokens: chats, the one BOS, and answers tokenised after their prompts."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
+from circuitkit.data.chat import ChatFormat, NextToken
 from circuitkit.data.example import Example, Target, Tokens, common_length
 from circuitkit.data.task import Row, Task
-from circuitkit.errors import InputError, first_line
+from circuitkit.errors import InputError
 
 ANSWER_CONTEXT = 64
 """The characters of a prompt's end that can bear on how its answer is tokenised."""
@@ -34,24 +35,47 @@ class Prompt:
 @attrs.frozen
 class Encoder:
     tokenizer: Any
-    chat: bool
-    reply_prefix: str
-    prepend_bos: bool
+    task: Task
     context: int
-    space_answers: bool = False
-    """Whether an answer typed with no leading space gets one."""
+    chat: ChatFormat | None
+    """None when prompts are posed as they were typed."""
     _answers: dict[tuple[str, str], Tokens] = attrs.field(init=False, factory=dict, eq=False)
 
     @classmethod
-    def of(cls, task: Task, tokenizer: Any, context: int) -> "Encoder":
-        has_template = bool(tokenizer.chat_template)
-        if task.chat_template_mode == "on" and not has_template:
+    def of(
+        cls,
+        task: Task,
+        tokenizer: Any,
+        context: int,
+        next_token: NextToken | None = None,
+        stop_tokens: frozenset[int] = frozenset(),
+    ) -> "Encoder":
+        """The last two arguments tell a chat model from a base model that ships a template."""
+        mode, chat = task.chat_template_mode, None
+        if mode == "on" and not tokenizer.chat_template:
             raise InputError(
                 "chat_template_mode is on, but this model's tokenizer has no chat template; "
                 "set it to auto or off"
             )
-        chat = has_template and task.chat_template_mode != "off"
-        return cls(tokenizer, chat, task.reply_prefix, task.prepend_bos, context)
+        if mode != "off" and tokenizer.chat_template:
+            chat = ChatFormat(tokenizer, task.chat_template_kwargs, next_token)
+        if chat and mode == "auto" and not chat.is_known_to_model(stop_tokens):
+            chat = None
+        return cls(tokenizer, task, context, chat)
+
+    @property
+    def first_token(self) -> int | None:
+        """The token that goes before a prompt that is no chat."""
+        bos = self.tokenizer.bos_token_id
+        if bos is None and self.task.eos_as_bos:
+            bos = self.tokenizer.eos_token_id
+        return bos if self.task.prepend_bos else None
+
+    def is_rendered(self, typed: str) -> bool:
+        """Whether the text is a whole chat already, and so is not wrapped again."""
+        return bool(
+            self.chat and self.task.chat_template_mode == "auto" and self.chat.is_rendered(typed)
+        )
 
     def _encode(self, text: str) -> Tokens:
         # No tokenizer averages this many characters a token, and such a text is slow to encode.
@@ -62,36 +86,30 @@ class Encoder:
     def _too_long(self) -> Unusable:
         return Unusable(f"more tokens than the model's context of {self.context:,}")
 
-    def _render(self, text: str) -> str:
+    def _as_chat(self, chat: ChatFormat, typed: str) -> str:
+        prefix = self.task.reply_prefix
+        if self.is_rendered(typed):
+            return typed if typed.rstrip().endswith(prefix.strip()) else typed + prefix
         # A cue such as "Answer:" moves from the end of the prompt to the start of the reply.
-        content, cue = text.rstrip(" "), self.reply_prefix.strip()
-        message = {"role": "user", "content": content.removesuffix(f"\n{cue}") if cue else content}
-        try:
-            chat = self.tokenizer.apply_chat_template(
-                [message], add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # the template is a program of the model's authors
-            raise InputError(
-                f"The model's chat template failed: {first_line(error)}. Set chat_template_mode: "
-                "off"
-            ) from error
-        return chat + self.reply_prefix
+        content, cue = typed.rstrip(" "), prefix.strip()
+        return chat.wrap(content.removesuffix(f"\n{cue}") if cue else content) + prefix
 
     def prompt(self, typed: str) -> Prompt:
-        full = self._render(typed) if self.chat else typed
-        text, bos = full.rstrip(" "), self.tokenizer.bos_token_id
+        full = self._as_chat(self.chat, typed) if self.chat else typed
+        text, first = full.rstrip(" "), self.first_token
         body = self._encode(text)
-        adds_bos = self.prepend_bos and not self.chat and bos is not None and body[:1] != (bos,)
+        wants_first = not self.chat or self.chat.starts_with_bos
+        bos = (first,) if wants_first and first is not None and body[:1] != (first,) else ()
         if not body:
             raise Unusable("a prompt that has no tokens")
-        if len(body) + adds_bos > self.context:
+        if len(bos + body) > self.context:
             raise self._too_long()
-        return Prompt(text, text != full, (bos,) * adds_bos, body)
+        return Prompt(text, text != full, bos, body)
 
     def answer(self, prompt: Prompt, typed: str) -> Tokens:
         """The tokens that continue `prompt` with this answer."""
         text = typed.rstrip(" ")
-        if (prompt.spaced or self.space_answers) and not text[:1].isspace():
+        if prompt.spaced and not text[:1].isspace():
             text = " " + text
         key = prompt.text[-ANSWER_CONTEXT:], text
         if key not in self._answers:

@@ -1,5 +1,6 @@
-"""The two choices that the model makes about a task's text: leading spaces, and missing foils."""
+"""What the model decides about a task's text: its chat format, leading spaces, and foils."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -9,42 +10,93 @@ from torch import Tensor
 
 from circuitkit.data.encoding import Encoder, Unusable
 from circuitkit.data.example import Example, Target, Tokens
-from circuitkit.data.task import Row
+from circuitkit.data.task import Row, Task
 from circuitkit.engine.batch import Batch
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.model import Model
 from circuitkit.engine.readout import Readout
+from circuitkit.errors import InputError
 from circuitkit.processes import alone
 
-SPACING_ROWS = 16
 BEAM = 8
 """Beginnings of several-token answers that are followed further for each row, at each token."""
 
 
+def encoder_for(task: Task, model: Model) -> Encoder:
+    """Poses the task's prompts to this model."""
+    tokenizer = model.tokenizer
+
+    @torch.no_grad()
+    def next_token(text: str, token: int) -> float:
+        tokens = tuple(tokenizer.encode(text, add_special_tokens=False))[-model.context :]
+        if max(token, *tokens) >= model.unembedding.vocabulary:
+            return 0.0
+        example = Example(tokens, None, (Target((token,), ()),))
+        batch = Experiment(model, [example], Readout.right).batch([0])
+        return float(batch.readout(batch.clean.hidden).log_probability().exp())
+
+    stops: set[int] = set()
+    for settings in (tokenizer, getattr(model.stock, "generation_config", None)):
+        ids = getattr(settings, "eos_token_id", None)
+        stops.update(ids if isinstance(ids, list) else () if ids is None else [ids])
+    return Encoder.of(task, tokenizer, model.context, next_token, frozenset(stops))
+
+
+def with_space(text: str) -> str:
+    return text if not text or text[0].isspace() else f" {text}"
+
+
+def _spaced(row: Row) -> Row:
+    return attrs.evolve(
+        row,
+        answer=with_space(row.answer),
+        corrupted_answer=row.corrupted_answer and with_space(row.corrupted_answer),
+        more_answers=map(with_space, row.more_answers),
+        more_foils=map(with_space, row.more_foils),
+    )
+
+
 @torch.no_grad()
-def prefers_leading_space(model: Model, encoder: Encoder, rows: Sequence[Row]) -> bool | None:
-    """Whether answers typed with no leading space are likelier with one. None if none are."""
-    spaced = attrs.evolve(encoder, space_answers=True)
-    examples: list[Example] = []
-    for row in rows:
+def settle_spacing(model: Model, encoder: Encoder, rows: Sequence[Row]) -> dict[int, Row]:
+    """By index, the rows whose answers were typed with no leading space, as they were meant.
+
+    A row's answers get the space if the model finds that likelier after its prompt. Each row is
+    decided alone, so it reads the same whichever others are drawn with it.
+    """
+    open_rows, readings = [], []
+    for index, row in enumerate(rows):
         # A foil counts too, for a file that gives its answers the space and its foils none.
-        for text in (row.answer, row.corrupted_answer):
-            if len(examples) == 2 * SPACING_ROWS or not text or text[0].isspace():
-                continue
-            try:
-                pair = [e.example(Row(row.prompt, text), "answer") for e in (encoder, spaced)]
-            except Unusable:
-                continue
-            if pair[0] != pair[1]:
-                examples += pair
-                break
-    if not examples:
-        return None
-    experiment = Experiment(model, examples, Readout.log_probability)
+        texts = (row.answer, row.corrupted_answer, *row.more_answers, *row.more_foils)
+        if bare := next((text for text in texts if text and text != with_space(text)), None):
+            with contextlib.suppress(Unusable):
+                both = [
+                    encoder.example(Row(row.prompt, text), "answer") for text in (bare, f" {bare}")
+                ]
+                if both[0] != both[1]:
+                    open_rows.append(index)
+                    readings += both
+    if not readings:
+        return {}
+    check_tokens(model, readings)
+    experiment = Experiment(model, readings, Readout.log_probability)
     with alone():  # it is not yet known that all processes have the same rows
         values = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden))
-    bare, with_space = values.view(-1, 2).sum(0)
-    return bool(with_space > bare)
+    return {
+        index: _spaced(rows[index]) if spaced > bare else rows[index]
+        for index, (bare, spaced) in zip(open_rows, values.view(-1, 2).tolist(), strict=True)
+    }
+
+
+def check_tokens(model: Model, examples: Sequence[Example]) -> None:
+    """Refuse tokens that the model has no embedding for."""
+    vocabulary = model.unembedding.vocabulary
+    for example in examples:
+        scored = [token for target in example.targets for token in target.right + target.wrong]
+        if max(*example.clean, *(example.corrupted or ()), *scored) >= vocabulary:
+            raise InputError(
+                f"The tokenizer of '{model.name}' gives ids beyond the model's {vocabulary:,} "
+                "tokens; save the model's own tokenizer beside it"
+            )
 
 
 def _next_token(

@@ -1,25 +1,29 @@
 """Choose a task's rows and turn them into examples, saying each choice that is made."""
 
 import contextlib
-import hashlib
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 
 from circuitkit.data.corrupting import Corrupter
-from circuitkit.data.encoding import Encoder, Unusable
-from circuitkit.data.example import Example, Tokens, common_length
+from circuitkit.data.encoding import Unusable
+from circuitkit.data.example import Example, Tokens
 from circuitkit.data.likelihood import (
+    check_tokens,
+    encoder_for,
     foils_from_answers,
     foils_from_vocabulary,
-    prefers_leading_space,
+    settle_spacing,
+    with_space,
 )
-from circuitkit.data.sampling import Pool, row_keys, text_fault
+from circuitkit.data.sample import Sample
+from circuitkit.data.sampling import LeftOut, Pool, is_among, text_fault
 from circuitkit.data.source_rows import SourceRows
 from circuitkit.data.task import Context, Row, Task
 from circuitkit.engine.model import Model
 from circuitkit.errors import InputError
+from circuitkit.files import shareable
 from circuitkit.hookspecs import Metric
 from circuitkit.monitor import Monitor
 from circuitkit.plugins import registry
@@ -28,116 +32,65 @@ ROWS_TO_CONDEMN = 200
 SPARE_ROWS = 2000
 """Candidates held beyond those asked for: replacements for unusable rows, and possible foils."""
 
+Encoded = tuple[Row, Example]
+
 
 class AllRowsSeen(InputError):
     """Every usable row was excluded."""
 
 
-@attrs.frozen
-class Sample:
-    """The rows in use, in the data's own order, and their tokens."""
-
-    rows: list[Row]
-    examples: list[Example]
-    encoder: Encoder
-
-    @property
-    def keys(self) -> list[str]:
-        return [key for row in self.rows for key in row_keys(row)]
-
-    def shown(self, count: int = 5) -> list[dict[str, Any]]:
-        """The first rows as the model sees them: token by token, with the span that differs."""
-
-        def spell(tokens: Tokens) -> list[str]:
-            return [self.encoder.tokenizer.decode([token]) for token in tokens]
-
-        shown = []
-        for row, example in zip(self.rows[:count], self.examples, strict=False):
-            clean, corrupted = example.clean, example.corrupted or example.clean
-            start = common_length(clean, corrupted)
-            shown.append(
-                {
-                    "line": row.line,
-                    "clean": spell(clean),
-                    "corrupted": spell(example.corrupted or ()),
-                    "same_start": start,
-                    "same_end": common_length(clean[start:][::-1], corrupted[start:][::-1]),
-                    "scored": len(example.targets),
-                    "answer": [
-                        token for target in example.targets for token in spell(target.right)
-                    ],
-                    "foil": [token for target in example.targets for token in spell(target.wrong)],
-                }
-            )
-        return shown
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.examples).encode()).hexdigest()[:16]
-
-
 class _Preparation:
-    def __init__(self, task: Task, model: Model, pool: Pool, seed: int, monitor: Monitor) -> None:
+    """Turns a pool's rows into examples a few at a time, and counts what happens to them."""
+
+    def __init__(
+        self,
+        task: Task,
+        model: Model,
+        pool: Pool,
+        seed: int,
+        exclude: Collection[str],
+        monitor: Monitor,
+    ) -> None:
         self.task, self.model, self.pool, self.monitor = task, model, pool, monitor
-        self.origin = task.origin
+        self.origin, self.exclude = shareable(task.origin), exclude
         self.reads = registry().find(Metric, task.metric).reads
-        self.encoder = Encoder.of(task, model.tokenizer, model.context)
+        self.encoder = encoder_for(task, model)
+        self.tried = self.seen = self.repeats = 0
+        """Rows of the pool that were tried, and those of them that proved seen or repeated."""
+        self.unusable = LeftOut()
+        self.spacing: Counter[bool] = Counter()
+        """How many rows' answers were given a leading space, and how many were not."""
+        self.unchosen: list[Example] = []
+        self._distinct: set[Example] = set()
         self.strategy: Corrupter | None = None
         if task.corruption and not task.paired:
             self.strategy = Corrupter(task.corruption, Context(model.tokenizer, seed, pool.rows))
             if self.strategy.offer.keeps_answer:
                 monitor.note(
                     f"'{task.corruption.name}' keeps the answer, so the circuit explains the "
-                    "model's "
-                    "sensitivity to that change, not how it finds the answer."
+                    "model's sensitivity to that change, not how it finds the answer."
                 )
         elif task.corruption:
             monitor.note(
                 f"The corrupted prompts in {self.origin} are used, not the task's strategy."
             )
-        self._describe_prompts()
-        spaced = prefers_leading_space(model, self.encoder, pool.rows)
-        if spaced is not None:
-            self.encoder = attrs.evolve(self.encoder, space_answers=spaced)
-            choice = "with" if spaced else "without"
-            monitor.note(
-                f"Answers typed with no leading space are scored {choice} one, which the model "
-                "finds likelier."
-            )
 
-    def _describe_prompts(self) -> None:
-        if self.encoder.chat:
-            self.monitor.note("Prompts are wrapped in the model's chat template.")
-            return
-        if self.task.prepend_bos and self.model.tokenizer.bos_token:
-            self.monitor.note(
-                f"Prompts start with one BOS token, {self.model.tokenizer.bos_token}."
-            )
-        if self.task.reply_prefix and isinstance(self.task.rows, SourceRows):
-            self.monitor.note("reply_prefix is ignored, because no chat template is in use.")
-
-    def _corrupted(self, row: Row) -> Row:
+    def _paired(self, row: Row) -> Row:
         if self.strategy is not None:
             if (changed := self.strategy.corrupt(row)) is None:
                 raise Unusable("a prompt that the strategy could not change")
-            row = changed
-            if fault := text_fault(row, self.reads == "contrast"):
+            if fault := text_fault(changed, self.reads == "contrast"):
                 raise Unusable(fault)
-        elif self.task.paired and row.corrupted_prompt is None:
+            return changed
+        if not self.task.paired:
+            return attrs.evolve(row, corrupted_prompt=None)
+        if row.corrupted_prompt is None:
             raise Unusable("an empty cell")
-        return (
-            row if self.task.paired or self.strategy else attrs.evolve(row, corrupted_prompt=None)
-        )
+        return row
 
     def _example(self, row: Row) -> Example:
         example = self.encoder.example(row, self.reads)
-        vocabulary = self.model.unembedding.vocabulary
-        scored = [token for target in example.targets for token in target.right + target.wrong]
-        if max(*example.clean, *(example.corrupted or ()), *scored) >= vocabulary:
-            raise InputError(
-                f"The tokenizer of '{self.model.name}' gives ids beyond the model's {vocabulary:,} "
-                "tokens; save the model's own tokenizer beside it"
-            )
+        check_tokens(self.model, [example])
         if example.is_unequal and self.task.unequal_lengths == "drop":
             raise Unusable("prompts of unequal token length")
         if example.is_unequal and self.task.unequal_lengths == "error":
@@ -148,35 +101,72 @@ class _Preparation:
             )
         return example
 
-    def convert(self, rows: Sequence[Row]) -> list[tuple[Row, Example]]:
-        """The usable ones among `rows`, with their examples."""
-        usable = []
+    @contextlib.contextmanager
+    def _trying(self, row: Row) -> Iterator[None]:
+        """Leave the row out if it proves unusable."""
+        try:
+            yield
+        except Unusable as fault:
+            self.unusable.add(row, str(fault))
+
+    def _next_pairs(self, count: int) -> list[Row]:
+        """Those of the pool's next rows that get a corrupted prompt, and are still unseen then."""
+        rows, pairs = self.pool.rows[self.tried : self.tried + count], []
+        self.tried += len(rows)
         if self.strategy:
             self.strategy.read_ahead(rows)
         for row in rows:
-            try:
-                paired = self._corrupted(row)
-                usable.append((paired, self._example(paired)))
-            except Unusable as fault:
-                self.pool.left_out.add(row, str(fault))
-        lacking = [
-            pair for pair in usable if self.reads == "contrast" and not pair[1].targets[0].wrong
-        ]
-        if not lacking:
-            return usable
-        return [pair for pair in usable if pair[1].targets[0].wrong] + self._with_foils(lacking)
+            with self._trying(row):
+                # A strategy can turn a row into one of the excluded pairs, turned round.
+                if is_among(paired := self._paired(row), self.exclude):
+                    self.seen += 1
+                else:
+                    pairs.append(paired)
+        return pairs
 
-    def _with_foils(self, pairs: list[tuple[Row, Example]]) -> list[tuple[Row, Example]]:
+    def inspect(self, count: int) -> None:
+        """Count the faults of the pool's next rows, without running the model on them."""
+        for row in self._next_pairs(count):
+            with self._trying(row):
+                self._example(row)
+
+    def take(self, count: int) -> list[Encoded]:
+        """The usable ones among the pool's next rows, with their examples."""
+        rows, ready, lacking = self._next_pairs(count), list[Encoded](), list[Encoded]()
+        for index, settled in settle_spacing(self.model, self.encoder, rows).items():
+            self.spacing[settled != rows[index]] += 1
+            rows[index] = settled
+        for row in rows:
+            with self._trying(row):
+                example = self._example(row)
+                if example in self._distinct:  # typed another way, or with another unused cell
+                    self.repeats += 1
+                elif self.reads == "contrast" and not example.targets[0].wrong:
+                    self.unchosen.append(self.encoder.example(row, "answer"))
+                    lacking.append((row, example))
+                else:
+                    self.unchosen.append(example)
+                    ready.append((row, example))
+                self._distinct.add(example)
+        for spaced in (False, True):
+            if group := [pair for pair in lacking if self._is_spaced(pair[0]) == spaced]:
+                ready += self._with_foils(group, spaced)
+        return ready
+
+    def _is_spaced(self, row: Row) -> bool:
+        return row.answer.startswith(" ") or self.encoder.prompt(row.prompt).spaced
+
+    def _with_foils(self, pairs: list[Encoded], spaced: bool) -> list[Encoded]:
+        """`spaced` says that these rows' answers start with a space, as their foils then must."""
         rows, examples = [row for row, _ in pairs], [example for _, example in pairs]
         prompt = self.encoder.prompt(rows[0].prompt)
-        tokens: dict[str, Tokens] = {}
+        text_of: dict[Tokens, str] = {}
         texts = (
             text for row in (*self.pool.rows, *rows) for text in (row.answer, *row.more_answers)
         )
-        for text in dict.fromkeys(texts):
+        for text in dict.fromkeys(map(with_space, texts) if spaced else texts):
             with contextlib.suppress(Unusable):
-                tokens[text] = self.encoder.answer(prompt, text)
-        text_of = {answer: text for text, answer in tokens.items()}
+                text_of[self.encoder.answer(prompt, text)] = text
         among = "the data's other answers" if len(text_of) > 1 else "the whole vocabulary"
         rule = (
             "gains most probability on the corrupted prompt"
@@ -186,19 +176,88 @@ class _Preparation:
         self.monitor.note(f"No foil was given, so each row's is the one of {among} that {rule}.")
         if len(text_of) == 1:
             return list(zip(rows, foils_from_vocabulary(self.model, examples), strict=True))
-        own = [[tokens[text] for text in (row.answer, *row.more_answers)] for row in rows]
+        tokens_of = {text: tokens for tokens, text in text_of.items()}
+        own = []
+        for row in rows:
+            # An answer is no foil to itself, with or without its space.
+            right = {text.strip(" ") for text in (row.answer, *row.more_answers)}
+            spellings = [spelling for text in right for spelling in (text, f" {text}")]
+            own.append(
+                [self.encoder.answer(prompt, text) for text in (row.answer, *row.more_answers)]
+                + [tokens_of[text] for text in spellings if text in tokens_of]
+            )
         filled = []
-        for row, foil in zip(
-            rows, foils_from_answers(self.model, examples, own, list(text_of)), strict=True
-        ):
-            try:
+        foils = foils_from_answers(self.model, examples, own, list(text_of))
+        for row, foil in zip(rows, foils, strict=True):
+            with self._trying(row):
                 if foil is None:
                     raise Unusable("no other answer that can serve as its foil")
                 row = attrs.evolve(row, corrupted_answer=text_of[foil])
                 filled.append((row, self._example(row)))
-            except Unusable as fault:
-                self.pool.left_out.add(row, str(fault))
         return filled
+
+    @property
+    def usable_share(self) -> float:
+        """Of the data's rows. Those that were tried stand for those that were not."""
+        judged = max(self.tried - self.seen - self.repeats, 1)
+        readable = 1 - self.pool.left_out.counts.total() / max(self.pool.total, 1)
+        return readable * (1 - self.unusable.counts.total() / judged)
+
+    def left_out(self) -> str:
+        """Which rows cannot be used and why, or nothing."""
+        found, candidates = str(self.unusable), self.pool.candidates
+        if found and self.tried < candidates:
+            estimate = self.unusable.counts.total() * candidates / self.tried
+            found = (
+                f"about {estimate:,.0f} of {candidates:,}, to judge by the {self.tried:,} tried, "
+                f"which had {found}"
+            )
+        return "; ".join(filter(None, (str(self.pool.left_out), found)))
+
+    def describe_posing(self, rows: Sequence[Row]) -> None:
+        """Say how the rows' text became tokens."""
+        encoder, note = self.encoder, self.monitor.note
+        rendered = sum(encoder.is_rendered(row.prompt) for row in rows)
+        if encoder.chat and rendered < len(rows):
+            note("Prompts are wrapped in the model's chat template.")
+        if rendered:
+            note(f"{rendered:,} of the prompts are chats already, and are not wrapped again.")
+        if not encoder.chat:
+            if encoder.tokenizer.chat_template and self.task.chat_template_mode == "auto":
+                note("The chat template is not used, because this model never ends a turn of it.")
+            if encoder.first_token is not None:
+                first = encoder.tokenizer.convert_ids_to_tokens(encoder.first_token)
+                note(f"Prompts start with one BOS token, {first}.")
+            if self.task.reply_prefix and isinstance(self.task.rows, SourceRows):
+                note("reply_prefix is ignored, because no chat template is in use.")
+        if self.spacing:
+            ways = {True: "with one", False: "without one"}
+            counts = (f"{ways[way]} in {count:,}" for way, count in self.spacing.most_common())
+            note(
+                "Answers typed with no leading space are scored as the model finds likelier: "
+                f"{' and '.join(counts)} of the rows."
+            )
+
+    def describe_rows(self, chosen: Sequence[Encoded], wanted: int) -> None:
+        """Say which rows are in use, and which are not."""
+        note, pool = self.monitor.note, self.pool
+        if left_out := self.left_out():
+            note(f"Rows of {self.origin} left out: {left_out}.")
+        if repeats := pool.repeats + self.repeats:
+            least = "" if pool.is_whole else "At least "
+            note(f"{least}{repeats:,} rows of {self.origin} repeat another, and count only once.")
+        if len(chosen) < wanted:
+            unseen = " that discovery did not see" if pool.seen or self.seen else ""
+            among = "" if pool.is_whole else f" among the {self.tried:,} tried"
+            note(
+                f"Using all {len(chosen):,} usable rows{unseen}{among}, fewer than the {wanted:,} "
+                "asked for."
+            )
+        if aligned := sum(example.is_unequal for _, example in chosen):
+            note(
+                f"{aligned:,} of {len(chosen):,} rows have prompts of unequal token length and "
+                "were aligned."
+            )
 
 
 def prepare(
@@ -210,42 +269,30 @@ def prepare(
     seed: int = 0,
     shuffle: bool = True,
     exclude: Collection[str] = (),
+    thorough: bool = False,
 ) -> Sample:
-    """Up to `count` usable rows, none of whose `row_keys` is in `exclude`."""
+    """Up to `count` distinct usable rows, none of whose `row_keys` is in `exclude`.
+
+    `thorough` looks for faults in the rows that are not drawn, even if those drawn have none.
+    """
     needs_foil = registry().find(Metric, task.metric).reads == "contrast"
-    rows = task.rows(Context(model.tokenizer, seed))
+    rows, exclude = task.rows(Context(model.tokenizer, seed)), frozenset(exclude)
     pool = Pool.draw(rows, 2 * count + SPARE_ROWS, seed if shuffle else None, needs_foil, exclude)
-    origin, left_out = task.origin, pool.left_out
-    if pool.seen and not pool.rows:
-        raise AllRowsSeen(f"Discovery saw every usable row of {origin}")
-    found_in_text = left_out.counts.total()
-    preparation = _Preparation(task, model, pool, seed, monitor)
-    chosen: list[tuple[Row, Example]] = []
-    tried = 0
-    while len(chosen) < count and tried < len(pool.rows):
-        more = pool.rows[tried : tried + count - len(chosen)]
-        chosen += preparation.convert(more)
-        tried += len(more)
-    # Only the rows tried are tokenised, so their share stands for the rest, once there are enough.
-    usable, readable = len(chosen), 1 - found_in_text / max(pool.total, 1)
-    if readable * usable < tried / 2:
-        more = pool.rows[tried:ROWS_TO_CONDEMN]
-        usable, tried = usable + len(preparation.convert(more)), tried + len(more)
-    if not chosen or readable * usable < tried / 2:
-        raise InputError(f"Most rows of {origin} cannot be used: {left_out or 'it has none'}")
-    if left_out.counts:
-        monitor.note(f"Rows of {origin} left out: {left_out}.")
-    if len(chosen) < count:
-        unseen = " that discovery did not see" if pool.seen else ""
-        monitor.note(
-            f"Using all {len(chosen):,} usable rows{unseen}, fewer than the {count:,} asked for."
-        )
-    if aligned := sum(example.is_unequal for _, example in chosen):
-        monitor.note(
-            f"{aligned:,} of {len(chosen):,} rows have prompts of unequal token length and were "
-            "aligned."
-        )
+    preparation = _Preparation(task, model, pool, seed, exclude, monitor)
+    chosen: list[Encoded] = []
+    while len(chosen) < count and preparation.tried < len(pool.rows):
+        chosen += preparation.take(count - len(chosen))
+    if not chosen and (pool.seen or preparation.seen):
+        raise AllRowsSeen(f"Discovery saw every usable row of {preparation.origin}")
+    if preparation.strategy is None and (thorough or preparation.unusable.counts):
+        preparation.inspect(len(pool.rows))
+    elif preparation.usable_share < 0.5:  # a strategy is too slow to run on them all
+        preparation.inspect(max(0, ROWS_TO_CONDEMN - preparation.tried))
+    if not chosen or preparation.usable_share < 0.5:
+        faults = preparation.left_out() or "it has none"
+        raise InputError(f"Most rows of {task.origin} cannot be used: {faults}")
     chosen.sort(key=lambda pair: pair[0].line)
-    return Sample(
-        [row for row, _ in chosen], [example for _, example in chosen], preparation.encoder
-    )
+    rows_in_use, examples = [row for row, _ in chosen], [example for _, example in chosen]
+    preparation.describe_posing(rows_in_use)
+    preparation.describe_rows(chosen, count)
+    return Sample(rows_in_use, examples, preparation.encoder, preparation.unchosen)

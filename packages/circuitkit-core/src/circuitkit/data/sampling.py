@@ -1,10 +1,11 @@
-"""Draw a seeded sample from rows that are read once and never all held."""
+"""Draw a seeded sample of distinct rows from data that is read once and never all held."""
 
 import hashlib
 import heapq
+import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import attrs
 
@@ -65,13 +66,22 @@ def text_fault(row: Row, needs_foil: bool) -> str | None:
 
 @attrs.define
 class Pool:
-    """Candidate rows in the order that they are tried, and a count of all that were read."""
+    """Distinct candidate rows in the order that they are tried, and counts of all that was read."""
 
     rows: list[Row] = attrs.Factory(list)
     total: int = 0
     seen: int = 0
     """Rows passed over because their prompt is among the excluded."""
+    repeats: int = 0
+    """Rows that repeat a candidate. Unless `is_whole`, the data may have more."""
+    is_whole: bool = True
+    """Whether every candidate in the data is in `rows`."""
     left_out: LeftOut = attrs.Factory(LeftOut)
+
+    @property
+    def candidates(self) -> int:
+        """How many rows of the data could be tried."""
+        return self.total - self.seen - self.repeats - self.left_out.counts.total()
 
     @classmethod
     def draw(
@@ -82,18 +92,26 @@ class Pool:
         needs_foil: bool,
         exclude: Collection[str] = (),
     ) -> "Pool":
-        """Up to `size` rows in a seeded order or, with no seed, the first ones."""
+        """Up to `size` rows in a seeded order or, with no seed, the first ones.
+
+        Each row draws a lot, and those with the lowest lots are held.
+        """
         pool, draws = cls(), random.Random(seed)
-
-        def candidates() -> Iterator[tuple[float, int, Row]]:
-            for pool.total, row in enumerate(rows, 1):
-                row = row if row.line else attrs.evolve(row, line=pool.total)
-                if fault := text_fault(row, needs_foil):
-                    pool.left_out.add(row, fault)
-                elif exclude and is_among(row, exclude):
-                    pool.seen += 1
-                else:
-                    yield (0 if seed is None else draws.random()), pool.total, row
-
-        pool.rows = [row for *_, row in heapq.nsmallest(size, candidates())]
+        held: dict[Row, tuple[float, int, Row]] = {}  # by the row without its line
+        highest_lot = math.inf
+        for pool.total, row in enumerate(rows, 1):
+            row = row if row.line else attrs.evolve(row, line=pool.total)
+            if fault := text_fault(row, needs_foil):
+                pool.left_out.add(row, fault)
+            elif exclude and is_among(row, exclude):
+                pool.seen += 1
+            elif (lot := pool.total if seed is None else draws.random()) < highest_lot:
+                content = attrs.evolve(row, line=0)
+                pool.repeats += content in held
+                held.setdefault(content, (lot, pool.total, row))
+                if len(held) == 2 * size:
+                    held = dict(heapq.nsmallest(size, held.items(), key=lambda item: item[1]))
+                    highest_lot, pool.is_whole = max(held.values())[0], False
+        pool.rows = [row for *_, row in heapq.nsmallest(size, held.values())]
+        pool.is_whole &= len(held) <= size
         return pool

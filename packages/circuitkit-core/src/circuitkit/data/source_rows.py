@@ -16,13 +16,16 @@ from circuitkit.data.choices import (
     multiple_choice,
     pose,
 )
-from circuitkit.data.task import Context, Record, Request, Row
+from circuitkit.data.task import Context, Record, Request, Row, column_key, resolve
 from circuitkit.data.template import Template
 from circuitkit.errors import InputError
 from circuitkit.hookspecs import Source
 
-UNMAPPED = ("corrupted_prompt", "corrupted_answer")
-"""Columns that are simply named after these parts need no mapping."""
+UNMAPPED = {
+    "corrupted_prompt": ("corrupted_prompt", "corrupt_prompt"),
+    "corrupted_answer": ("corrupted_answer", "corrupt_answer", "foil"),
+}
+"""Columns with these names are these parts, and need no mapping."""
 FIRST_ROWS = 1000
 
 
@@ -67,6 +70,13 @@ class SourceRows:
             self.options, "dataset_id", self.source.name
         )
 
+    @property
+    def file(self) -> Path | None:
+        """The one local file that holds the rows, if there is one."""
+        name = getattr(self.options, "path", None)
+        path = resolve(self.folder, name) if isinstance(name, str) else None
+        return path if path and path.is_file() else None
+
     def __call__(self, context: Context | None = None) -> Iterator[Row]:
         parts = {part: Template(text) for part, text in self.schema.parts.items()}
         template = Template(self.prompt_template) if self.prompt_template else None
@@ -82,12 +92,15 @@ class SourceRows:
             *self.schema.choices,
             *(n for n in (template.columns if template else ()) if n not in own),
         ]
-        unmapped = tuple(part for part in UNMAPPED if part not in parts)
-        records = iter(
-            self.source.load()(
-                self.options, Request(self.folder, tuple(dict.fromkeys(columns)), unmapped)
-            )
-        )
+        mapped = set(map(column_key, columns))
+        unmapped = {
+            part: [name for name in names if column_key(name) not in mapped]
+            for part, names in UNMAPPED.items()
+            if part not in parts
+        }
+        optional = tuple(name for names in unmapped.values() for name in names)
+        request = Request(self.folder, tuple(dict.fromkeys(columns)), optional)
+        records = iter(self.source.load()(self.options, request))
         form = self.answer_format
         if self.schema.choices and form is None:
             first = list(itertools.islice(records, FIRST_ROWS))
@@ -96,7 +109,12 @@ class SourceRows:
             )
             records = itertools.chain(first, records)
         for record in records:
-            cells: dict[str, Any] = {part: record.cells.get(part) for part in unmapped}
+            cells: dict[str, Any] = dict.fromkeys(unmapped)
+            for part, names in unmapped.items():
+                for name in names:
+                    if name in record.cells:
+                        cells[part] = record.cells[name]
+                        break
             for part, text in parts.items():
                 cells[part] = text.fill(record.cells)
             for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):

@@ -1,6 +1,7 @@
 """Tasks, their rows, and what sources and corruption strategies are handed."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,15 @@ def _is_text(row: "Row", field: "attrs.Attribute[Any]", value: object) -> None:
         raise InputError(f"{place} has {str(value)[:60]} as its {field.name}, which must be text")
 
 
+def _as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def column_key(name: str) -> str:
+    """The same for all spellings of a column's name: `Corrupted Answer` is `corrupted_answer`."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
 def resolve(folder: Path, name: str) -> Path:
     """A path as typed in a file that is in `folder`."""
     return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on `~name`)
@@ -32,9 +42,9 @@ class Row:
     corrupted_prompt: str | None = attrs.field(default=None, validator=_is_text)
     corrupted_answer: str | None = attrs.field(default=None, validator=_is_text)
     """The foil. Without one, the model's own preference chooses it."""
-    more_answers: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    more_answers: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple, kw_only=True)
     """Other answers that count as right, as in greater-than."""
-    more_foils: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    more_foils: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple, kw_only=True)
     line: int = attrs.field(default=0, kw_only=True)
     """Its line in a file. Other rows are numbered from 1 as they come."""
 
@@ -70,7 +80,10 @@ class Task:
     """Fills in the corrupted prompts of rows that have none."""
     metric: str = "logit_diff"
     chat_template_mode: ChatMode = "auto"
+    chat_template_kwargs: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
     prepend_bos: bool = True
+    eos_as_bos: bool = False
+    """Whether EOS goes first where the tokenizer has no BOS, as it does in MIB."""
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
     spec: str | dict[str, Any] | None = None
@@ -104,11 +117,11 @@ class Request:
         return resolve(self.folder, name)
 
     def match(self, header: Iterable[str], origin: object) -> dict[str, str]:
-        """Each name asked for -> the column that has it, ignoring letter case and padding."""
+        """Each name asked for -> the column that has it, however its words are cased or joined."""
         columns, found = list(header), {}
         for name in (*self.required, *self.optional):
             same = [column for column in columns if column == name] or [
-                column for column in columns if column.strip().casefold() == name.strip().casefold()
+                column for column in columns if column_key(column) == column_key(name)
             ]
             if len(same) > 1:
                 raise InputError(f"{origin} has {len(same)} columns named '{name}'; keep one")

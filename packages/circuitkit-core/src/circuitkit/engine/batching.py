@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
+from circuitkit.data.example import Tokens
 from circuitkit.engine.batch import Batch
 from circuitkit.engine.memory import OutOfMemory, attempt
 from circuitkit.errors import InputError
@@ -17,25 +18,30 @@ T = TypeVar("T")
 BATCHES_HELD = 2
 
 
+def output_keys(batch: Batch, name: str) -> list[tuple[Tokens, int]]:
+    """For each example's `clean` or `corrupted` run: its tokens, and how many of them are read."""
+    return [(e.tokens(name == "corrupted"), len(e.targets)) for e in batch.examples]
+
+
 class Kept:
     """What an experiment's earlier batches leave for its later ones."""
 
     def __init__(self) -> None:
         self.work: dict[tuple[int, ...], dict[str, Any]] = {}
         """Under `reuse`, the runs of the first few batches, by their rows."""
-        self.outputs: dict[str, dict[int, Tensor]] = {"clean": {}, "corrupted": {}}
-        """Saves running the prompts again just to say how well the model does the task."""
+        self.outputs: dict[tuple[Tokens, int], Tensor] = {}
+        """By `output_keys`. Saves running the prompts again to say how well the model does."""
 
     def take_from(self, batch: Batch) -> None:
         key = tuple(batch.indices)
         if batch.experiment.reuse and (key in self.work or len(self.work) < BATCHES_HELD):
             self.work[key] = batch.finished_work()
-        for name, outputs in self.outputs.items():
+        for name in ("clean", "corrupted"):
             if batch.has_run(name):
                 parts = getattr(batch, name).hidden.split(
                     [len(e.targets) for e in batch.examples], 1
                 )
-                outputs.update(zip(batch.indices, parts, strict=True))
+                self.outputs.update(zip(output_keys(batch, name), parts, strict=True))
 
 
 def batches(

@@ -81,6 +81,14 @@ class Block:
         repeats = self.heads // part.shape[-2]
         return part if repeats == 1 else part.repeat_interleave(repeats, -2)
 
+    def widen_output(self, output: Tensor) -> Tensor:
+        """One projection's output, with a key and a value for each query head."""
+        if self.kv_heads == self.heads:
+            return output
+        if len(self.qkv) == 1:
+            return self.per_projection(self.per_destination([output]))[0]
+        return self.widen(output.unflatten(-1, (-1, self.d_head))).flatten(-2)
+
     def per_destination(self, outputs: Sequence[Tensor]) -> Tensor:
         """The projections' outputs as [..., destination, d_head]: all q, then all k, then all v."""
         return torch.cat([self.widen(part) for part in self.split(outputs)], -2)

@@ -72,6 +72,8 @@ class _Stored:
 
 class EdgeMasking(Walk):
     wide = True
+    takes_edits = False
+    """Whether a user's trace may edit what the q, k and v projections read, which then must run."""
 
     def __init__(
         self,
@@ -213,7 +215,8 @@ class EdgeMasking(Walk):
         built, site = self.built[2 * block.index], heads_site(block)
         stream = self._base(block.attention_norm, site - 1)
         if len(built):
-            self._project(block, stream, built)
+            # A trace may edit the stream in place, and that must show as an edit.
+            self._project(block, stream.clone() if self.takes_edits else stream, built)
         elif self.streams is None:
             block.expect_kv_heads(block.kv_heads)
         else:  # no destination reads the live stream, so what is skipped can write anything
@@ -243,10 +246,13 @@ class EdgeMasking(Walk):
             qkv = qkv.new_zeros(*qkv.shape[:2], 3 * block.heads, block.d_head).index_copy_(
                 2, built, qkv
             )
-        for projection, output in zip(
-            block.qkv, block.per_projection(qkv.contiguous()), strict=True
-        ):
-            projection.skip(output)
+        outputs = block.per_projection(qkv.contiguous())
+        for projection, linear, output in zip(block.qkv, block.w_qkv, outputs, strict=True):
+            if self.takes_edits:
+                edit = projection.output - linear.project(block.norm(stream))
+                projection.output = output + block.widen_output(edit)
+            else:
+                projection.skip(output)
 
     def _mlp(self, block: Block) -> None:
         site, group = mlp_site(block), 2 * block.index + 1

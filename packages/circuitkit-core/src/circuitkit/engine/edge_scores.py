@@ -58,14 +58,8 @@ class EdgeProbe(Recording):
         self.streams.append(block.attention_norm.input.detach())
         self.qkv.append([])
         for projection in block.qkv:
-            output = projection.output
-            if block.kv_heads < block.heads:
-                if len(block.qkv) == 1:
-                    (output,) = block.per_projection(block.per_destination([output]))
-                else:
-                    output = block.widen(output.unflatten(-1, (-1, block.d_head))).flatten(-2)
-                projection.output = output
-            self.qkv[-1].append(output)
+            self.qkv[-1].append(block.widen_output(projection.output))
+            projection.output = self.qkv[-1][-1]
         super().heads(block)
         if block.heads_post_norm:
             self.head_sums.append(block.attention_out.output.detach())

@@ -160,7 +160,7 @@ class Experiment:
 
     def output(self, batch: Batch, name: str) -> Tensor:
         """[1, read, d_model] of the `clean` or `corrupted` run, from an earlier pass if any."""
-        kept = self.kept.outputs[name]
-        if all(index in kept for index in batch.indices):
-            return torch.cat([kept[index] for index in batch.indices], 1)
+        kept, keys = self.kept.outputs, batching.output_keys(batch, name)
+        if all(key in kept for key in keys):
+            return torch.cat([kept[key] for key in keys], 1)
         return getattr(batch, name).hidden

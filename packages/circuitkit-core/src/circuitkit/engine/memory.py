@@ -1,9 +1,7 @@
 """How much memory a device has to spare, and what to do when it runs out."""
 
 import contextlib
-import ctypes
 import gc
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -29,14 +27,6 @@ def free_bytes(device: torch.device) -> int:
         share = int(CONTAINER_LIMIT.read_text()) // neighbours
         return max(0, min(free, share - psutil.Process().memory_info().rss))
     return free
-
-
-def reuse_freed_memory() -> None:
-    """Stop glibc from handing each pass's memory back, only to fault it in again for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 @attrs.define

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -19,7 +21,7 @@ from circuitkit.engine.overrides import overriding
 from circuitkit.engine.products import Projection, Weight
 from circuitkit.engine.readout import Unembedding
 from circuitkit.engine.recomputing import MlpForward
-from circuitkit.engine.twin import is_norm, is_spread, make_twin, own_weights
+from circuitkit.engine.twin import attachments, is_norm, is_spread, make_twin, own_weights
 from circuitkit.engine.walk import Activations, Walk, heads_site, mlp_site
 from circuitkit.graph import Graph, Shape
 from circuitkit.hookspecs import Family
@@ -27,6 +29,12 @@ from circuitkit.hookspecs import Family
 MAX_PROMPT_TOKENS = 8192
 PACKED_BYTES = 2**30
 """The largest weights that are held twice over, for speed."""
+_INERT_KEYS = re.compile(
+    r"^_|^(output|summary|return)_|(dropout|pdrop|dtype|_token_id|_version|_range|_map)$"
+    r"|^(use_cache|architectures|id2label|label2id|problem_type|task_specific_params)$"
+    r"|^transformers"
+)
+"""The keys of a config that do not bear on a forward pass."""
 
 
 class Model:
@@ -69,15 +77,26 @@ class Model:
             module for module in self._body._module.modules() if isinstance(module, Projection)
         ]
         self.precision = self.asked_precision = torch.float32
+        self.checked_length = 0
+        """The longest prompt on which the engine has matched the model's own forward pass."""
+        self.checked_levels: set[str] = set()
 
     def _weights(self) -> Iterator[Tensor]:
         for name, _ in self.stock.named_parameters():
             owner, _, key = name.rpartition(".")
             yield own_weights(self.stock.get_submodule(owner))[key].detach()
 
-    def weight_state(self) -> list[float]:
-        """Changes when the stock weights are edited, even through `.data`."""
-        return [float(weight.sum(dtype=torch.float32)) for weight in self._weights()]
+    def state(self) -> tuple[Any, ...]:
+        """Changes when the stock model's weights (even through `.data`), config or hooks do."""
+        sums = [float(weight.sum(dtype=torch.float32)) for weight in self._weights()]
+        return sums, self.stock.config.to_dict(), attachments(self.stock)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the model's function besides its weights: its config, and any hooks."""
+        config = json.loads(self.stock.config.to_json_string(use_diff=False))
+        bearing = {key: value for key, value in config.items() if not _INERT_KEYS.search(key)}
+        return bearing | {"hooks": sorted(attachments(self.stock))}
 
     @cached_property
     def context(self) -> int:
@@ -124,7 +143,8 @@ class Model:
     def exact(self) -> Iterator[None]:
         """Run in float32 for a moment, without holding a float32 copy of the weights."""
         earlier = [projection.ready for projection in self._projections]
-        self.cast_lazily(torch.float32)
+        if self.precision != torch.float32:
+            self.cast_lazily(torch.float32)
         try:
             yield
         finally:

@@ -27,6 +27,7 @@ BOUND_TO_ORIGINAL = (
     "cuda",
 )
 """What nnsight, accelerate and torch.compile leave on a module."""
+LIBRARIES = ("accelerate", "nnsight", "torch", "transformers")
 
 
 def uncompiled(module: Any) -> Any:
@@ -59,6 +60,24 @@ def own_weights(module: nn.Module) -> dict[str, Any]:
         return {k: None if v is None else v.detach() for k, v in module._parameters.items()}
 
 
+def attachments(model: nn.Module) -> dict[str, list[Any]]:
+    """By module, the hooks and replaced `forward`s that are the user's and not a library's."""
+    found = {}
+    for name, module in model.named_modules():
+        functions = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        functions += [vars(module)["forward"]] if "forward" in vars(module) else []
+        if own := [function for function in functions if _home(function) not in LIBRARIES]:
+            found[name] = own
+    return found
+
+
+def _home(function: Any) -> str:
+    """The package that defines a function, through any `partial`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return (getattr(function, "__module__", None) or "").partition(".")[0]
+
+
 def is_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Norm")
 
@@ -72,6 +91,11 @@ def _overridable(norm: type) -> type:
         return self.rule(inputs, outputs) if self.rule else outputs
 
     return type(norm.__name__, (norm,), {"forward": forward, "rule": None})
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """Narrower weights mean nothing without their scales."""
+    return weight.is_floating_point() and weight.dtype.itemsize > 1
 
 
 def make_twin(model: Any, device: torch.device) -> Any:
@@ -97,17 +121,17 @@ def make_twin(model: Any, device: torch.device) -> Any:
         twin: Any
         module = uncompiled(module)
         weights = own_weights(module)
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) and _is_plain(weights["weight"]):
             weight = weights["weight"]
             if module is model.get_output_embeddings():
                 weight = convert(weight)
             weight = weight.detach() if spread else weight.detach().to(device)
             matrix = weight.T if type(module) is Conv1D else weight
             twin = Projection(matrix, convert(weights["bias"]), device)
-        elif isinstance(module, nn.Linear):
+        elif isinstance(module, nn.Linear | Conv1D):
             raise InputError(
-                f"The model has {type(module).__name__} layers. Load it without quantization, "
-                "and merge any adapter into its weights."
+                f"The model has {type(module).__name__} layers in {weights['weight'].dtype}. Load "
+                "it without quantization, and merge any adapter into its weights."
             )
         elif type(module) in (NewGELUActivation, GELUTanh):
             twin = TanhGelu()

@@ -39,6 +39,7 @@ def imported(
         values=torch.where(unscored, 0, values).float(),
         mask=kept,
         pruning=PruningConfig(target_sparsity=round(1 - float(kept.float().mean()), 4)),
+        rule="imported",
         provenance=provenance,
         unscored=tuple(unscored.nonzero()[:, 0].tolist()),
     )

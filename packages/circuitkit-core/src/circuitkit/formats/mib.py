@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 from circuitkit.circuit import Circuit, Provenance
-from circuitkit.config.discovery import PruningConfig
+from circuitkit.config.discovery import DEFAULT_SPARSITY
 from circuitkit.errors import InputError
 from circuitkit.files import write_files
 from circuitkit.formats.imported import bounded_graph, imported
@@ -29,16 +30,28 @@ def _graph(cfg: dict[str, Any], level: Granularity) -> Graph:
     )
 
 
+def _own_row(name: str, stored: dict[str, Any], key: str) -> list[Any]:
+    """A node's values for its neurons. MIB writes a whole layer's under each of its heads."""
+    values = stored["nodes"][name][key]
+    return values[int(name.rpartition("h")[2])] if isinstance(values[0], list) else values
+
+
 def _tensors_from_json(stored: dict[str, Any]) -> dict[str, Tensor]:
     """The JSON form's contents under the keys of the `.pt` form, with the edges flat."""
-    nodes = [stored["nodes"][name] for name in _theirs(_graph(stored["cfg"], "node").sources)]
+    names = _theirs(_graph(stored["cfg"], "node").sources)
+    nodes = [stored["nodes"][name] for name in names]
     tensors = {"nodes_in_graph": torch.tensor([bool(node["in_graph"]) for node in nodes])}
     if any("score" in node for node in nodes):
         tensors["nodes_scores"] = torch.tensor([float(node.get("score", "nan")) for node in nodes])
     if any("neurons_scores" in node for node in nodes):
-        scores = torch.tensor([node["neurons_scores"] for node in nodes])
-        whole = [node.get("neurons", [node["in_graph"]] * scores.shape[1]) for node in nodes]
-        tensors |= {"neurons_scores": scores, "neurons_in_graph": torch.tensor(whole)}
+        scores = torch.tensor([_own_row(name, stored, "neurons_scores") for name in names])
+        kept = [
+            _own_row(name, stored, "neurons")
+            if "neurons" in node
+            else [node["in_graph"]] * scores.shape[1]
+            for name, node in zip(names, nodes, strict=True)
+        ]
+        tensors |= {"neurons_scores": scores, "neurons_in_graph": torch.tensor(kept)}
     if edges := stored["edges"]:
         names = _theirs(_graph(stored["cfg"], "edge").names())
         if unknown := edges.keys() - set(names):
@@ -76,17 +89,18 @@ def read(stored: dict[str, Any], path: Path) -> Circuit:
         notes.append(
             "The file selects nothing, so the default sparsity is applied; --sparsity sets another."
         )
-        return circuit.select(PruningConfig().target_sparsity)
+        return circuit.select(DEFAULT_SPARSITY)
     return circuit
 
 
 def _tensors(circuit: Circuit) -> dict[str, Any]:
-    graph, shape, values, kept = (
-        circuit.graph,
-        circuit.graph.shape,
-        circuit.values.clone(),
-        circuit.mask,
-    )
+    graph, shape, kept = circuit.graph, circuit.graph.shape, circuit.mask
+    values = circuit.values.clone()
+    if circuit.priority is not None:
+        # MIB has one score to rank by, signed or in magnitude. Ranks give our order both ways.
+        values = (
+            graph.size - circuit.priority.argsort(descending=True, stable=True).argsort()
+        ).float()
     if graph.level == "neuron":
         raise InputError("MIB's neurons are residual coordinates; discover with mlp_hook: mlp_out")
     if not shape.d_model:
@@ -120,24 +134,17 @@ def _tensors(circuit: Circuit) -> dict[str, Any]:
 
 
 def _json(circuit: Circuit, tensors: dict[str, Any]) -> dict[str, Any]:
-    fields = {
-        "in_graph": "nodes_in_graph",
-        "score": "nodes_scores",
-        "neurons": "neurons_in_graph",
-        "neurons_scores": "neurons_scores",
-    }
+    graph, fields = circuit.graph, {"in_graph": "nodes_in_graph", "score": "nodes_scores"}
     nodes = {
-        name: {field: tensors[key][i].tolist() for field, key in fields.items() if key in tensors}
+        name: {field: tensors[key][i].item() for field, key in fields.items() if key in tensors}
         for i, name in enumerate(tensors["src_nodes"])
     }
-    edges = {}
-    if circuit.graph.level == "edge":
-        columns = (
-            tensors[key].T[circuit.graph.wiring].tolist()
-            for key in ("edges_scores", "edges_in_graph")
-        )
-        entries = zip(_theirs(circuit.graph.names()), *columns, strict=True)
-        edges = {name: {"score": score, "in_graph": kept} for name, score, kept in entries}
+    # MIB runs edges, even for a circuit of nodes. Those that are not listed count as removed.
+    scores, kept = (tensors[key].T[graph.wiring] for key in ("edges_scores", "edges_in_graph"))
+    listed = torch.ones_like(kept) if graph.level == "edge" else kept
+    names = _theirs(attrs.evolve(graph, level="edge").names(listed))
+    entries = zip(names, scores[listed].tolist(), kept[listed].tolist(), strict=True)
+    edges = {name: {"score": score, "in_graph": is_kept} for name, score, is_kept in entries}
     return {"cfg": tensors["cfg"], "nodes": nodes | {"logits": {"in_graph": True}}, "edges": edges}
 
 
@@ -145,6 +152,11 @@ def write(circuit: Circuit, path: Path) -> None:
     if path.suffix not in (".json", ".pt"):
         raise InputError(f"MIB's files end in .json or .pt; got '{path}'")
     tensors = _tensors(circuit)
+    if path.suffix == ".json" and circuit.graph.level == "coordinate":
+        raise InputError(
+            "From a JSON file, MIB gives every head the neurons of its layer's last; write "
+            f"{path.with_suffix('.pt')} instead"
+        )
     data = (
         tensor_bytes(tensors)
         if path.suffix == ".pt"

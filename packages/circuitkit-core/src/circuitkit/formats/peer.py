@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from circuitkit.circuit import Circuit, Provenance
-from circuitkit.config.discovery import PruningConfig
+from circuitkit.config.discovery import DEFAULT_SPARSITY
 from circuitkit.errors import InputError
 from circuitkit.formats.imported import bounded_graph, imported
 
@@ -35,4 +35,4 @@ def read(stored: dict[str, Any], path: Path) -> Circuit:
         ],
     )
     circuit = imported(graph, values, torch.ones(graph.size), provenance, path)
-    return circuit.select(PruningConfig().target_sparsity)
+    return circuit.select(DEFAULT_SPARSITY)

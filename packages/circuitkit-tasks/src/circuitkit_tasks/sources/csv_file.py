@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from circuitkit import InputError, Record, Request
+from circuitkit import InputError, Record, Request, column_key
 from circuitkit_tasks.sources.text_file import FileOptions, read_lines
 
 SEPARATORS = ",;\t|"
@@ -15,7 +15,7 @@ TITLE_LINES = 50
 
 def _find_header(lines: list[str], request: Request) -> tuple[int, dict[str, Any]]:
     """The line and dialect that name the most of the columns wanted."""
-    wanted = {name.strip().casefold() for name in request.required}
+    wanted = set(map(column_key, request.required))
 
     def fit(candidate: tuple[int, str]) -> tuple[int, bool]:
         cells = next(
@@ -23,12 +23,44 @@ def _find_header(lines: list[str], request: Request) -> tuple[int, dict[str, Any
                 [lines[candidate[0]][:100_000]], delimiter=candidate[1], skipinitialspace=True
             )
         )
-        return len(wanted & {cell.strip().casefold() for cell in cells}), len(cells) > 1
+        return len(wanted & set(map(column_key, cells))), len(cells) > 1
 
     line, separator = max(itertools.product(range(len(lines)), SEPARATORS), key=fit)
     # A header typed as `a, b` shows that a space after the separator is not part of a cell.
     padded = lines[line].count(separator + " ") == lines[line].count(separator) > 0
     return line, {"delimiter": separator, "skipinitialspace": padded}
+
+
+class _Shifts:
+    """Finds a row that an unquoted separator has shifted, even if only an empty cell fell off.
+
+    That looks like a row with a separator at its end, so it passes only if all the rows have one.
+    """
+
+    def __init__(self, header: list[str], last_in_use: int, origin: str, separator: str) -> None:
+        self.header, self.origin, self.separator = header, origin, separator
+        self.named = max(i for i, name in enumerate(header, 1) if name.strip())
+        self.ends_in_use = last_in_use == self.named - 1
+        self.first: tuple[int, int] | None = None
+        """The first row's line, and how many cells it has beyond the header's."""
+
+    def check(self, line: int, cells: list[str]) -> None:
+        extra = max(0, len(cells) - len(self.header))
+        self.first = self.first or (line, extra)
+        # Prose and numbers are what hold commas. Were every row shifted, the last column would be
+        # empty throughout, which one in use is not.
+        continues = extra and any(cell[:1].isspace() or cell[:1].isdigit() for cell in cells[1:])
+        if "".join(cells[self.named :]).strip() or (continues and not self.ends_in_use):
+            self._refuse(line, len(cells))
+        if extra != self.first[1]:
+            line, extra = max(self.first, (line, extra), key=lambda row: row[1])
+            self._refuse(line, len(self.header) + extra)
+
+    def _refuse(self, line: int, count: int) -> None:
+        raise InputError(
+            f"{self.origin}, line {line}: {count} cells under {self.named} columns; put a cell "
+            f"that holds {self.separator!r} in double quotes, or remove a last one that is spare"
+        )
 
 
 def read(options: FileOptions, request: Request) -> Iterator[Record]:
@@ -44,15 +76,11 @@ def read(options: FileOptions, request: Request) -> Iterator[Record]:
         columns = {
             name: header.index(found) for name, found in request.match(header, options.path).items()
         }
-        width = max(i for i, name in enumerate(header, 1) if name.strip())
+        shifts = _Shifts(header, max(columns.values()), options.path, dialect["delimiter"])
         line = skipped + table.line_num + 1
         for cells in table:
-            if "".join(cells[width:]).strip():
-                raise InputError(
-                    f"{options.path}, line {line}: {len(cells)} cells under {width} columns; "
-                    f"put a cell that holds {dialect['delimiter']!r} in double quotes"
-                )
             if "".join(cells).strip() and cells != header:
+                shifts.check(line, cells)
                 cells += [""] * (len(header) - len(cells))
                 yield Record(line, {name: cells[index] for name, index in columns.items()})
             line = skipped + table.line_num + 1
