@@ -22,7 +22,11 @@ from circuitkit.engine.batch import Batch
 
 rank, configs, seen = os.environ["RANK"], json.loads(Path("configs.json").read_text()), set()
 attribution = Batch.attribution
-Batch.attribution = lambda self, *args: seen.update(self.indices) or attribution(self, *args)
+def watched(self, *args):
+    if len(self.experiment.examples) > 1:  # not the engine's check of itself
+        seen.update(self.indices)
+    return attribution(self, *args)
+Batch.attribution = watched
 with sharded():
     discover_circuit(configs[0])
     Path(f"rows{rank}.json").write_text(json.dumps(list(seen)))

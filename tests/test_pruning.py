@@ -12,6 +12,7 @@ import transformers
 
 from circuitkit import InputError, Pipeline
 from circuitkit_algos.pruning import repair
+from circuitkit_algos.pruning.general_text import TEXT_TO_MEASURE, passages_from
 
 import tiny
 from helpers import MANY_ROWS, assert_close, cli, write_task
@@ -76,7 +77,7 @@ def test_repair_comes_closer_than_zeroing_and_the_width_shrinks(family):
     reloaded = exported(repaired)
     assert tiny.wrap(reloaded).shape.d_mlp == 20
     assert reloaded.num_parameters() < stock.num_parameters()
-    prompts = torch.randint(1, 400, (32, 12), generator=torch.Generator().manual_seed(0))
+    prompts = torch.tensor(passages_from(TEXT_TO_MEASURE, repaired.engine, 32))
     near, far = (
         (m(prompts).logits - stock(prompts).logits).norm() for m in (reloaded, zeroed.pruned_model)
     )

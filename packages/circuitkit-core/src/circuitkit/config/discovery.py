@@ -115,7 +115,7 @@ class Discovery:
     task: Task
     pruning: PruningConfig
     output_path: Path
-    is_named: bool
+    is_named: bool = attrs.field(eq=False)
     """Whether the user chose `output_path`. If not, another result there is never replaced."""
     notes: tuple[str, ...]
 

@@ -42,7 +42,8 @@ class _InFloat32(TorchFunctionMode):
 def _as_published(stock: Any) -> Iterator[None]:
     """For a moment, without dropout and with an attention function that leaves nothing out."""
     config, training = stock.config, [module for module in stock.modules() if module.training]
-    implementation = config._attn_implementation
+    implementation, return_dict = config._attn_implementation, config.return_dict
+    config.return_dict = True
     # Flash attention takes no float32, and sdpa ignores a soft cap.
     if implementation != "sdpa" or getattr(config, "attn_logit_softcapping", None):
         config._attn_implementation = "eager"
@@ -51,7 +52,7 @@ def _as_published(stock: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        config._attn_implementation = implementation
+        config._attn_implementation, config.return_dict = implementation, return_dict
         for module in training:
             module.training = True
 
@@ -60,5 +61,5 @@ def _as_published(stock: Any) -> Iterator[None]:
 def own_logits(stock: Any, tokens: Tensor) -> Tensor:
     """[row, position] -> [row, vocabulary] at the last position, on the device of `tokens`."""
     with _as_published(stock), _InFloat32(tokens.device):
-        output = stock(input_ids=tokens, use_cache=False, logits_to_keep=1, return_dict=True)
+        output = stock(input_ids=tokens, use_cache=False, logits_to_keep=1)
     return output.logits[:, -1].to(tokens.device, torch.float32)
