@@ -92,15 +92,10 @@ def test_answers_are_compared_where_they_first_differ():
         encoder().example(Row("It is", " New", "Tom is", " New York"), "contrast")
 
 
-def test_the_model_decides_on_a_leading_space():
+def test_answers_typed_with_no_leading_space_get_one():
     bare = [[prompt, answer.strip(), other, foil.strip()] for prompt, answer, other, foil in ROWS]
     found, notes = sample(bare)
-    for row, (prompt, answer, *_) in zip(found.rows, bare, strict=True):
-        spaced = log_probability(prompt, " " + answer) > log_probability(prompt, answer)
-        assert row.answer == " " * bool(spaced) + answer
-    assert "with one" in notes
-    glued, notes = sample([["Tom met Mar", "y", "It is Ro", "x"]])
-    assert WORDS.decode(glued.examples[0].targets[0].right) == "y" and "without one" in notes
+    assert found.examples == sample(ROWS)[0].examples and "with one" in notes
 
 
 def test_a_missing_foil_is_the_answer_whose_probability_rises_most():

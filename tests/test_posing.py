@@ -61,6 +61,23 @@ def test_each_row_is_spaced_as_its_writer_meant_whichever_rows_are_drawn():
         assert scored(some) == [expected[row.line - 2] for row in some.rows]
 
 
+def test_two_words_are_not_run_together_but_an_ending_is():
+    rows = [
+        Row("The dogs by the fire", "fight", "The dog by the fire", "fights"),
+        Row("The leaves near the water", "fall", "The leaf near the water", "falls"),
+        Row("Yesterday she was walk", "ing", "Yesterday she had walk", "ed"),
+    ]
+    sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), 8, Monitor())
+    assert scored(sample) == [" fight", " fall", "ing"]
+
+
+def test_a_comma_that_shifts_a_row_into_a_column_that_others_leave_out_is_named(tmp_path):
+    task = write_task(tmp_path, columns=["prompt", "answer"])
+    (tmp_path / "rows.csv").write_text("prompt,answer,note\nIt is,Rome\nWell, it is,Paris\n")
+    with pytest.raises(InputError, match="line 3: more cells"):
+        get_task(task)
+
+
 def test_a_chosen_foil_is_spaced_like_its_answer():
     rows = [attrs.evolve(row, corrupted_answer=None) for row in case("mixed-spacing").rows(None)]
     sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), 8, Monitor())

@@ -119,6 +119,21 @@ def test_a_hook_on_the_model_is_a_changed_input(model, task):
         evaluate_circuit(found[1])
 
 
+@pytest.mark.parametrize("edit", ["backward hook", "global hook", "other module"])
+def test_other_edits_to_a_loaded_model_are_changed_inputs(model, task, edit, request):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model)
+    assert [is_reused(stock, task), is_reused(stock, task)] == [False, True]
+    mlp = stock.model.layers[1].mlp
+    if edit == "backward hook":
+        mlp.act_fn.register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+    elif edit == "global hook":
+        handle = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+        request.addfinalizer(handle.remove)
+    else:
+        mlp.act_fn = torch.nn.ReLU()
+    assert not is_reused(stock, task)
+
+
 def test_an_edited_config_is_neither_resumed_nor_evaluated(model, task, monkeypatch):
     command = "discover", "-m", model, "-t", task, "-n", 8, "-b", 2
     cli(*command, "-o", "first.pt")
@@ -157,6 +172,9 @@ def test_report_shows_only_a_current_evaluation_of_the_circuits_own_model(
     write_task(tmp_path, [row for line, row in enumerate(MANY_ROWS, 2) if line != unseen[0]])
     assert 'id="findings"' not in shown("--no-evaluate")
     assert "On 23 rows" in shown()
+    assert "c_report.html" not in cli("report", "c.pt", "-r", "c_report.json").stdout
+    (tmp_path / "rows.csv").write_text("question,answer\nIt is,Rome")
+    assert 'id="findings"' not in shown("--no-evaluate")
 
 
 def test_a_different_result_gets_a_name_of_its_own(model, other_model, task):
@@ -182,6 +200,9 @@ def test_a_config_finds_its_own_circuit_again(able, able_folder, task):
     able(8), able(16)
     discovery = {"algorithm": "eap-ig", "task": str(task), "data_params": {"num_examples": 16}}
     config = {"model": {"name": str(able_folder), "precision": "float32"}, "discovery": discovery}
+    assert evaluate_circuit(config, pillars="patching").num_examples == len(MANY_ROWS) - 16
+    # Format version 1 stored the default sparsity as if it had been given.
+    config["pruning"] = {"target_sparsity": 0.3}
     assert evaluate_circuit(config, pillars="patching").num_examples == len(MANY_ROWS) - 16
 
 

@@ -54,6 +54,15 @@ def test_a_chosen_foil_makes_no_signal_out_of_an_irrelevant_word(turned):
     assert found.problem.startswith("The corruption has no effect")
 
 
+def test_the_same_irrelevant_change_on_every_row_is_no_signal():
+    rows = []
+    for row in itertools.islice(get_task(CASES / "no-signal/task.yaml").rows(None), 32):
+        words = row.prompt.split(" ")
+        clean, corrupted = (" ".join([*words[:8], word, *words[9:]]) for word in ("the", "a"))
+        rows.append((clean, row.answer, corrupted))
+    assert "falls by only" in performance(distilgpt2(), task_of(rows)).problem
+
+
 @pytest.mark.parametrize("metric", ["logit_diff", "kl"])
 @pytest.mark.parametrize("count", [3, 24])
 def test_null_tasks_seldom_pass(able_model, metric, count):

@@ -13,7 +13,7 @@ import attrs
 import rich_click as click
 
 from circuitkit import InputError, Monitor
-from circuitkit.config.discovery import Discovery, read_discovery, what_is_asked
+from circuitkit.config.discovery import Discovery, read_discovery
 from circuitkit.errors import first_line
 from circuitkit.files import (
     check_writable,
@@ -190,7 +190,7 @@ def compare(
         request = _request(overrides, folder)  # every cell is checked before any is run
         names = shareable(model), request.task.name, request.algorithm.name, request.settings.level
         labels = dict(zip(COLUMNS, names, strict=False))
-        jobs[repr(what_is_asked(request.resolved()))] = overrides, labels
+        jobs[repr(request.resolved())] = overrides, labels
     finished: list[dict[str, Any]] = []
     for number, (overrides, labels) in enumerate(jobs.values(), 1):
         try:

@@ -141,6 +141,10 @@ def report(
                 if any(flags.values()):
                     raise
                 monitor.note(f"The page has no evaluation. {error}")
+    is_foreign = result and (result.get("model_difference") or is_outdated(result))
+    if not output and (sparsity or is_foreign):  # the plain name is for the circuit as it is
+        mark = (result or {}).get("request", circuit.fingerprint)
+        page = page.with_stem(f"{page.stem}_{mark[:8]}")
     write_page(page, circuit, result)
     say(f"Wrote {page}")
 

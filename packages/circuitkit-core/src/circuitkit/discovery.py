@@ -114,7 +114,8 @@ def find_circuit(request: Discovery, model: Model, monitor: Monitor) -> Circuit:
     processes().check_same(repr((model.fingerprint, inputs, model.precision)))
     make_ready(experiment)
     key = inputs_key(model, settings.seed, inputs, model.precision)
-    checkpoint = Checkpoint(request.output_path, key, monitor)
+    can_resume = not model.settings["hooks"]
+    checkpoint = Checkpoint(request.output_path if can_resume else None, key, monitor)
     experiment = experiment.but(checkpoint=checkpoint)
     scores = score_components(request, experiment)
     checkpoint.discard()

@@ -187,7 +187,11 @@ def is_outdated(report: Report) -> bool:
     """Whether the circuit's own task, with today's data and plugins, is not what it judged."""
     try:
         task = task_for(report.circuit, None)
-    except InputError:  # the task is not on this machine, so only its name can be compared
+    except InputError:
+        spec = report.circuit.provenance.config.get("discovery", {}).get("task")
+        if isinstance(spec, Mapping) or (spec and Path(spec).is_file()):
+            return True  # it is here, but its data no longer fits it
+        # The task is not on this machine, so only its name can be compared.
         return report.circuit.task not in ("", report["task"])
     return report.get("inputs") != content_key([task, list(report["settings"]["pillars"])])
 

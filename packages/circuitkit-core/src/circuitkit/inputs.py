@@ -37,8 +37,8 @@ def _package_files(package: str) -> Iterator[tuple[str, Path]]:
             for path in sorted(folder.rglob("*")):
                 if path.is_file() and "__pycache__" not in path.parts:
                     yield path.relative_to(folder).as_posix(), path
-    elif spec and spec.origin:
-        yield package, Path(spec.origin)
+    elif spec and spec.origin:  # a lone module's helpers lie beside it
+        yield from ((path.name, path) for path in sorted(Path(spec.origin).parent.glob("*.py")))
 
 
 def _package_digests(package: str) -> tuple[str, str]:
@@ -105,7 +105,7 @@ def inputs_key(model: "Model", seed: int, *inputs: Any) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     setting = (
         [version(name) for name in ("torch", "transformers")],
-        (model.fingerprint, model.settings, model.family, model.device.type),
+        (model.fingerprint, model.settings, model.module_types, model.family, model.device.type),
         model.stock.generation_config.to_dict(),
         digest([backend and backend.to_str(), tokenizer.chat_template]),
         (tokenizer.bos_token, tokenizer.eos_token),

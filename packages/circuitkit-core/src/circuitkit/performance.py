@@ -19,6 +19,9 @@ HOPELESS_ACCURACY = 0.2
 """Below this the model is wrong on nearly every row, and faithfulness to it means nothing."""
 RELIABLE_ACCURACY = 0.65
 SELDOM_ON_TOP = 0.1
+LEAST_FALL, LEAST_FALL_WITHOUT_FOIL = 0.2, 0.5
+"""In nats. Any change to a prompt shifts the answer a little, and a template shifts all rows alike.
+Against a foil, much of that shift cancels."""
 DECISIVE_FALL = 1.0
 """In nats. A fall this large on every row is an effect, however few the rows are."""
 
@@ -96,9 +99,12 @@ def missing_effect(experiment: Experiment, sample: Sample, gaps: Tensor) -> str 
         falls = _falls(experiment, sample.unchosen)
         decisive = bool((falls > DECISIVE_FALL).all())
         fall, margin = mean_and_margin(falls, independent_groups(sample.unchosen))
-        if fall < -margin or (falls < -DECISIVE_FALL).all():
+        least = LEAST_FALL if sample.has_own_foils else LEAST_FALL_WITHOUT_FOIL
+        if fall < -max(margin, least) or (falls < -DECISIVE_FALL).all():
             return f"the corrupted prompts raise the support for the answer, by {-fall:.2g} nats"
-        if not decisive and not fall > max(margin, 1e-6):
+        if not fall > least:
+            return f"the support for the answer falls by only {fall:z.2f} nats"
+        if not decisive and not fall > margin:
             size = (
                 f"{fall:.2g} ± {margin:.2g}" if margin < torch.inf else f"{fall:.2g}, on one pair"
             )
@@ -147,7 +153,6 @@ def measure_performance(experiment: Experiment, metric: str, sample: Sample) -> 
     probability, top_1 = float(probabilities.mean()), float(on_top.mean())
     accuracy = None if beats.isnan().all() else float(beats.nanmean())
     missing = missing_effect(experiment, sample, clean - corrupted) if experiment.paired else None
-    has_own_foils = any(target.wrong for example in sample.unchosen for target in example.targets)
     problem, verdict = None, "The model can do this task as posed."
     if inability := _inability(probability, accuracy, has_effect=not missing):
         advice = " Try a reply_prefix, or chat_template_mode: off." if sample.encoder.chat else ""
@@ -162,7 +167,7 @@ def measure_performance(experiment: Experiment, metric: str, sample: Sample) -> 
             f"The corruption has no effect to explain: {missing}. Faithfulness is undefined. Use "
             "corrupted prompts on which the answer no longer holds, or more rows."
         )
-    elif doubt := _doubt(accuracy, top_1, has_own_foils):
+    elif doubt := _doubt(accuracy, top_1, sample.has_own_foils):
         verdict = f"The model cannot do this task reliably: {doubt}. {instead}"
         experiment.monitor.note(verdict)
     if problem:

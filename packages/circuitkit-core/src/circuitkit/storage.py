@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuit import Circuit, Provenance, Rule, Table
-from circuitkit.config.discovery import Discovery, PruningConfig, what_is_asked
+from circuitkit.config.discovery import Discovery, PruningConfig, ask_the_same
 from circuitkit.config.document import plain
 from circuitkit.errors import InputError
 from circuitkit.files import json_bytes, read_json, shareable, write_files
@@ -90,7 +90,7 @@ def save_circuit(circuit: Circuit, path: Path, keep_earlier: bool = False) -> No
     reports = []
     if earlier is None or earlier.fingerprint != circuit.fingerprint:
         for suffix in (".json", ".html"):
-            reports += existing(path.with_suffix(suffix), r"_report(_earlier)?(_\d+)?")
+            reports += existing(path.with_suffix(suffix), r"_report(_earlier)?(_[\da-f]+)?")
     if keep_earlier and earlier and not _is_alike(earlier, circuit):
         set_aside(stem, [*files_of(earlier), *reports])
     _write(circuit, path)
@@ -98,7 +98,9 @@ def save_circuit(circuit: Circuit, path: Path, keep_earlier: bool = False) -> No
 
 
 def _is_answer_to(request: Discovery, circuit: Circuit) -> bool:
-    return what_is_asked(circuit.provenance.config) == what_is_asked(request.resolved())
+    return circuit.provenance.repeatable and ask_the_same(
+        circuit.provenance.config, request.resolved()
+    )
 
 
 def save_result(request: Discovery, circuit: Circuit) -> Circuit:

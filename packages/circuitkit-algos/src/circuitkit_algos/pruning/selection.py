@@ -71,6 +71,8 @@ def choose(job: Job, options: Prune) -> Removal:
         return alive
 
     sparsity = circuit.pruning.sparsity if options.sparsity is None else options.sparsity
+    if options.sparsity is None and circuit.rule == "algorithm":
+        job.monitor.note(f"The circuit has no sparsity of its own, so {sparsity:.0%} is removed.")
     scope = options.scope or circuit.pruning.scope
     # Edges and residual coordinates are not parts of the weights, so their nodes go instead.
     neurons = circuit.graph.level == "neuron"

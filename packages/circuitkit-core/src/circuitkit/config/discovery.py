@@ -134,14 +134,20 @@ class Discovery:
         }
 
 
-def what_is_asked(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A resolved config without the keys that say only where and how the work is done."""
-    ignored = ("output_path", "device", "device_map", "trust_remote_code", "batch_size")
-    return {
-        key: what_is_asked(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if key not in ignored
-    }
+def ask_the_same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two resolved configs differ only in where and how the work is done.
+
+    A key that only one has is ignored, since it comes from another version of CircuitKit.
+    """
+    ignored = {"output_path", "device", "device_map", "trust_remote_code", "batch_size"}
+    for key in (first.keys() & second.keys()) - ignored:
+        pair = [first[key], second[key]]
+        if key == "target_sparsity":
+            pair = [DEFAULT_SPARSITY if value is None else value for value in pair]
+        is_section = key != "task" and all(isinstance(value, Mapping) for value in pair)
+        if not (ask_the_same(*pair) if is_section else pair[0] == pair[1]):
+            return False
+    return True
 
 
 def _read_options(document: Document, values: Mapping[str, Any], notes: list[str]) -> Any:

@@ -18,6 +18,8 @@ from circuitkit.engine.readout import Readout
 from circuitkit.errors import InputError
 from circuitkit.processes import alone
 
+WORD_BREAK_ODDS = 4.5
+"""In nats, for a space between two letters. `fire` and `fight` are seldom meant as `firefight`."""
 BEAM = 8
 """Beginnings of several-token answers that are followed further for each row, at each token."""
 
@@ -56,35 +58,40 @@ def _spaced(row: Row) -> Row:
     )
 
 
+def _readings(encoder: Encoder, row: Row) -> Iterator[tuple[Example, Example, float]]:
+    """For the answer and the foil, if typed with no space: without it, with it, and its odds."""
+    pairs = [(row.prompt, row.answer), (row.corrupted_prompt or row.prompt, row.corrupted_answer)]
+    for prompt, text in pairs:
+        if text and text != with_space(text):
+            with contextlib.suppress(Unusable):
+                bare, spaced = (
+                    encoder.example(Row(prompt, t), "answer") for t in (text, f" {text}")
+                )
+                ends = encoder.prompt(prompt).text[-1] + text[0]
+                joins_words = all(letter.lower() != letter.upper() for letter in ends)
+                if bare != spaced:
+                    yield bare, spaced, WORD_BREAK_ODDS * joins_words
+
+
 @torch.no_grad()
 def settle_spacing(model: Model, encoder: Encoder, rows: Sequence[Row]) -> dict[int, Row]:
     """By index, the rows whose answers were typed with no leading space, as they were meant.
 
-    A row's answers get the space if the model finds that likelier after its prompt. Each row is
-    decided alone, so it reads the same whichever others are drawn with it.
+    A row's answers get the space if the model finds that likelier for its answer and foil together.
+    Each row is decided alone, so it reads the same whichever others are drawn with it.
     """
-    open_rows, readings = [], []
-    for index, row in enumerate(rows):
-        # A foil counts too, for a file that gives its answers the space and its foils none.
-        texts = (row.answer, row.corrupted_answer, *row.more_answers, *row.more_foils)
-        if bare := next((text for text in texts if text and text != with_space(text)), None):
-            with contextlib.suppress(Unusable):
-                both = [
-                    encoder.example(Row(row.prompt, text), "answer") for text in (bare, f" {bare}")
-                ]
-                if both[0] != both[1]:
-                    open_rows.append(index)
-                    readings += both
+    readings = [(i, *each) for i, row in enumerate(rows) for each in _readings(encoder, row)]
     if not readings:
         return {}
-    check_tokens(model, readings)
-    experiment = Experiment(model, readings, Readout.log_probability)
+    examples = [example for _, bare, spaced, _ in readings for example in (bare, spaced)]
+    check_tokens(model, examples)
+    experiment = Experiment(model, examples, Readout.log_probability)
     with alone():  # it is not yet known that all processes have the same rows
         values = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden))
-    return {
-        index: _spaced(rows[index]) if spaced > bare else rows[index]
-        for index, (bare, spaced) in zip(open_rows, values.view(-1, 2).tolist(), strict=True)
-    }
+    odds: dict[int, float] = defaultdict(float)
+    for (index, *_, prior), (bare, spaced) in zip(readings, values.view(-1, 2), strict=True):
+        odds[index] += prior + float(spaced - bare)
+    return {index: _spaced(rows[index]) if odds[index] > 0 else rows[index] for index in odds}
 
 
 def check_tokens(model: Model, examples: Sequence[Example]) -> None:

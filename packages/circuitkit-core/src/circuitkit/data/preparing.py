@@ -1,7 +1,6 @@
 """Choose a task's rows and turn them into examples, saying each choice that is made."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 import attrs
@@ -18,7 +17,7 @@ from circuitkit.data.likelihood import (
     with_space,
 )
 from circuitkit.data.sample import Sample
-from circuitkit.data.sampling import LeftOut, Pool, is_among, text_fault
+from circuitkit.data.sampling import LeftOut, Pool, is_among, name_lines, text_fault
 from circuitkit.data.source_rows import SourceRows
 from circuitkit.data.task import Context, Row, Task
 from circuitkit.engine.model import Model
@@ -58,8 +57,8 @@ class _Preparation:
         self.tried = self.seen = self.repeats = 0
         """Rows of the pool that were tried, and those of them that proved seen or repeated."""
         self.unusable = LeftOut()
-        self.spacing: Counter[bool] = Counter()
-        """How many rows' answers were given a leading space, and how many were not."""
+        self.spacing: dict[bool, list[int]] = {True: [], False: []}
+        """The lines whose answers were given a leading space, and those whose were not."""
         self.unchosen: list[Example] = []
         self._distinct: set[Example] = set()
         self.strategy: Corrupter | None = None
@@ -134,7 +133,7 @@ class _Preparation:
         """The usable ones among the pool's next rows, with their examples."""
         rows, ready, lacking = self._next_pairs(count), list[Encoded](), list[Encoded]()
         for index, settled in settle_spacing(self.model, self.encoder, rows).items():
-            self.spacing[settled != rows[index]] += 1
+            self.spacing[settled != rows[index]].append(settled.line)
             rows[index] = settled
         for row in rows:
             with self._trying(row):
@@ -230,12 +229,14 @@ class _Preparation:
                 note(f"Prompts start with one BOS token, {first}.")
             if self.task.reply_prefix and isinstance(self.task.rows, SourceRows):
                 note("reply_prefix is ignored, because no chat template is in use.")
-        if self.spacing:
-            ways = {True: "with one", False: "without one"}
-            counts = (f"{ways[way]} in {count:,}" for way, count in self.spacing.most_common())
+        spaced, joined = self.spacing[True], sorted(self.spacing[False])
+        if spaced or joined:
+            ways = f"{'with' if spaced else 'without'} one"
+            if spaced and joined:
+                ways += f", but for {len(joined):,} ({name_lines(joined, len(joined))})"
             note(
-                "Answers typed with no leading space are scored as the model finds likelier: "
-                f"{' and '.join(counts)} of the rows."
+                f"Answers typed with no leading space are scored {ways}, "
+                "as the model finds likelier."
             )
 
     def describe_rows(self, chosen: Sequence[Encoded], wanted: int) -> None:

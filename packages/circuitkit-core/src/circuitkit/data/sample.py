@@ -42,6 +42,11 @@ class Sample:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.examples).encode()).hexdigest()[:16]
 
+    @property
+    def has_own_foils(self) -> bool:
+        """Whether the task gave foils, and did not leave them to the model."""
+        return any(target.wrong for example in self.unchosen for target in example.targets)
+
     def where(self, chosen: Sequence[bool]) -> "Sample":
         """Only the chosen rows. `unchosen` stays whole."""
         rows = list(itertools.compress(self.rows, chosen))

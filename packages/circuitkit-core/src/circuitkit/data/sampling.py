@@ -28,6 +28,12 @@ def is_among(row: Row, keys: Collection[str]) -> bool:
     return _hash(row.prompt) in keys or _hash(row.prompt, row.corrupted_prompt) in keys
 
 
+def name_lines(first: list[int], count: int) -> str:
+    """The first few of `count` lines."""
+    listed = ", ".join(map(str, first[:LINES_NAMED])) + ", ..." * (count > LINES_NAMED)
+    return f"line{'s' * (count > 1)} {listed}"
+
+
 class LeftOut:
     """The rows that cannot be used, counted by reason."""
 
@@ -40,11 +46,10 @@ class LeftOut:
         self.lines[reason] = sorted([*self.lines[reason], row.line])[:LINES_NAMED]
 
     def __str__(self) -> str:
-        parts = []
-        for reason, count in self.counts.most_common():
-            lines = ", ".join(map(str, self.lines[reason])) + ", ..." * (count > LINES_NAMED)
-            parts.append(f"{count:,} with {reason} (line{'s' * (count > 1)} {lines})")
-        return "; ".join(parts)
+        return "; ".join(
+            f"{count:,} with {reason} ({name_lines(self.lines[reason], count)})"
+            for reason, count in self.counts.most_common()
+        )
 
 
 def text_fault(row: Row, needs_foil: bool) -> str | None:

@@ -23,7 +23,13 @@ from circuitkit.hookspecs import Source
 
 UNMAPPED = {
     "corrupted_prompt": ("corrupted_prompt", "corrupt_prompt"),
-    "corrupted_answer": ("corrupted_answer", "corrupt_answer", "foil"),
+    "corrupted_answer": (
+        "corrupted_answer",
+        "corrupt_answer",
+        "foil",
+        "foil_answer",
+        "wrong_answer",
+    ),
 }
 """Columns with these names are these parts, and need no mapping."""
 FIRST_ROWS = 1000

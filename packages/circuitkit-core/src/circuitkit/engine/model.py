@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -35,6 +36,16 @@ _INERT_KEYS = re.compile(
     r"|^transformers"
 )
 """The keys of a config that do not bear on a forward pass."""
+
+
+def _code_digest(functions: list[Any]) -> str:
+    """Tells most hooks apart, though not by the variables that they read."""
+    codes = filter(None, (getattr(function, "__code__", None) for function in functions))
+    parts = [
+        (code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)])
+        for code in codes
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
 class Model:
@@ -89,14 +100,22 @@ class Model:
     def state(self) -> tuple[Any, ...]:
         """Changes when the stock model's weights (even through `.data`), config or hooks do."""
         sums = [float(weight.sum(dtype=torch.float32)) for weight in self._weights()]
-        return sums, self.stock.config.to_dict(), attachments(self.stock)
+        return sums, self.stock.config.to_dict(), self.module_types, attachments(self.stock)
 
     @property
     def settings(self) -> dict[str, Any]:
         """What decides the model's function besides its weights: its config, and any hooks."""
         config = json.loads(self.stock.config.to_json_string(use_diff=False))
         bearing = {key: value for key, value in config.items() if not _INERT_KEYS.search(key)}
-        return bearing | {"hooks": sorted(attachments(self.stock))}
+        hooks = attachments(self.stock).items()
+        return bearing | {"hooks": [f"{name}: {_code_digest(own)}" for name, own in hooks]}
+
+    @property
+    def module_types(self) -> list[str]:
+        """Changes when one of the stock model's modules is replaced by another kind."""
+        return [
+            f"{type(module).__name__}({module.extra_repr()})" for module in self.stock.modules()
+        ]
 
     @cached_property
     def context(self) -> int:

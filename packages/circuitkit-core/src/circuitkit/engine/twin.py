@@ -62,13 +62,14 @@ def own_weights(module: nn.Module) -> dict[str, Any]:
 
 def attachments(model: nn.Module) -> dict[str, list[Any]]:
     """By module, the hooks and replaced `forward`s that are the user's and not a library's."""
-    found = {}
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    for_all = (getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+    found = {"every module": [hook for hooks in for_all for hook in hooks.values()]}
     for name, module in model.named_modules():
-        functions = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        functions += [vars(module)["forward"]] if "forward" in vars(module) else []
-        if own := [function for function in functions if _home(function) not in LIBRARIES]:
-            found[name] = own
-    return found
+        found[name] = [hook for k in kinds for hook in getattr(module, f"_{k}_hooks").values()]
+        found[name] += [vars(module)["forward"]] if "forward" in vars(module) else []
+    own = {name: [f for f in each if _home(f) not in LIBRARIES] for name, each in found.items()}
+    return {name: functions for name, functions in own.items() if functions}
 
 
 def _home(function: Any) -> str:

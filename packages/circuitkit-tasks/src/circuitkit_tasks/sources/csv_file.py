@@ -43,6 +43,8 @@ class _Shifts:
         self.ends_in_use = last_in_use == self.named - 1
         self.first: tuple[int, int] | None = None
         """The first row's line, and how many cells it has beyond the header's."""
+        self.short_rows, self.padded_columns = 0, set[int]()
+        """How many rows have left their last cells out, and where theirs began with a space."""
 
     def check(self, line: int, cells: list[str]) -> None:
         extra = max(0, len(cells) - len(self.header))
@@ -52,9 +54,23 @@ class _Shifts:
         continues = extra and any(cell[:1].isspace() or cell[:1].isdigit() for cell in cells[1:])
         if "".join(cells[self.named :]).strip() or (continues and not self.ends_in_use):
             self._refuse(line, len(cells))
+        if len(cells) < self.named or self.short_rows:
+            self._check_against_short_rows(line, cells)
         if extra != self.first[1]:
             line, extra = max(self.first, (line, extra), key=lambda row: row[1])
             self._refuse(line, len(self.header) + extra)
+
+    def _check_against_short_rows(self, line: int, cells: list[str]) -> None:
+        """Among rows that leave the last column out, a shifted one just fills it."""
+        padded = {i for i, cell in enumerate(cells[: self.named - 1]) if cell[:1] == " "}
+        if len(cells) < self.named:
+            self.short_rows += 1
+            self.padded_columns |= padded
+        elif padded - self.padded_columns:
+            raise InputError(
+                f"{self.origin}, line {line}: more cells than earlier rows have, one of them "
+                f"after a space; put a cell that holds {self.separator!r} in double quotes"
+            )
 
     def _refuse(self, line: int, count: int) -> None:
         raise InputError(
