@@ -5,14 +5,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from circuitkit import Algorithm, Monitor
-from circuitkit.config.discovery import read_discovery
-from circuitkit.config.evaluation import plan_evaluation
-from circuitkit.discovery import find_circuit
-from circuitkit.evaluating import judge
-from circuitkit.loading import load_model
-from circuitkit.plugins import registry
-from circuitkit_cli.discover import parse_settings
+from circuitkit import Algorithm, Monitor, Workbench, read_discovery
+from circuitkit.plugins.registry import registry
+from circuitkit.workflow.plans.evaluation import plan_evaluation
+from circuitkit_cli.flags import parse_settings
 
 TASK = Path(__file__).parent.parent / "examples/ioi/task.yaml"
 # The circuit of Wang et al. (2022) in GPT-2 small.
@@ -27,8 +23,10 @@ def main() -> None:
     parser.add_argument("--level", default="node")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    offered = [a.name for a in registry().all(Algorithm) if arguments.level in a.levels]
-    plan, model = plan_evaluation(pillars="curve", n_random_rankings=0, target_faithfulness=0), None
+    offered = [
+        a.name for a in registry().all(Algorithm) if not a.levels or arguments.level in a.levels
+    ]
+    plan, bench = plan_evaluation(pillars="curve", n_random_rankings=0, target_faithfulness=0), None
     for name in arguments.algorithms or offered:
         with tempfile.TemporaryDirectory() as folder:
             discovery = {"algorithm": name, "task": str(TASK), "level": arguments.level}
@@ -41,12 +39,11 @@ def main() -> None:
                 read_discovery(config, parse_settings(tuple(arguments.set), (), "discovery.")),
                 Monitor(quiet=True),
             )
-            model = model or load_model(request.model, quiet)
-            model.reset()
+            bench = bench or Workbench(request.model, quiet)
             start = time.perf_counter()
-            circuit = find_circuit(request, model, quiet)
+            circuit = bench.discover(request)
             seconds = time.perf_counter() - start
-        report = judge(circuit, plan, model, quiet, request)
+        report = bench.evaluate(circuit, plan)
         heads = [node[1:] for node in circuit.top_nodes(10**6) if node.startswith("A")]
         found = len(set(heads[:26]) & set(KNOWN_HEADS))
         print(

@@ -23,10 +23,10 @@ from circuitkit import (
     Workbench,
     read_discovery,
 )
-from circuitkit.discovery import find_circuit, score_components, set_up
-from circuitkit.engine.products import Weight, product
-from circuitkit.loading import find_device
-from circuitkit.plugins import registry
+from circuitkit.models.kernels.products import Weight, product
+from circuitkit.models.loading import find_device
+from circuitkit.plugins.registry import registry
+from circuitkit.workflow.discovery import discovery_experiment, find_circuit, score_components
 from circuitkit_algos.pillars.curve import ranking_curve
 
 PASSES = 12  # clean, corrupted, and five gradient points of two passes each
@@ -101,7 +101,7 @@ def attribution(repeats: int = 1, curve: bool = False, **settings: Any) -> dict[
     wanted, quiet = request(**settings), Monitor(quiet=True)
     bench, rounds, found = Workbench(wanted.model, quiet), [], []
     for _ in range(repeats):  # in turns, so that a slow spell of the machine falls on both
-        taken = seconds(lambda: found.append(find_circuit(wanted, bench.model, quiet)))
+        taken = seconds(lambda: found.append(bench.discover(wanted)))
         rounds.append((taken, floor(bench.experiment(wanted))))
     result = dict(
         zip(("seconds", "floor"), map(statistics.median, zip(*rounds, strict=True)), strict=True)
@@ -134,7 +134,7 @@ def shaped(model: str, level: str, **settings: Any) -> dict[str, Any]:
         wanted.model, quiet, stock, transformers.AutoTokenizer.from_pretrained("gpt2")
     )
     # Random weights have no effect to explain, so the precision check would choose float32.
-    experiment = set_up(wanted, bench.model, bench.rows(wanted).examples, quiet)
+    experiment = discovery_experiment(wanted, bench.model, bench.rows(wanted).examples, quiet)
     runs = 2 if device.type == "cuda" else 1  # the first warms a GPU up
     taken = min(seconds(partial(score_components, wanted, experiment)) for _ in range(runs))
     return {
@@ -161,11 +161,15 @@ class _Stopwatch(Monitor):
 def algorithms(level: str, limit: float, **settings: Any) -> dict[str, float | str]:
     """Each algorithm's seconds at its defaults, or how far it got."""
     model, results = Workbench(request(**settings).model, Monitor(quiet=True)).model, {}
-    for name in (offer.name for offer in registry().all(Algorithm) if level in offer.levels):
+    for name in (
+        offer.name for offer in registry().all(Algorithm) if level in (offer.levels or [level])
+    ):
         wanted = request(algorithm=name, level=level, **settings)
         model.reset()
         try:
-            results[name] = seconds(partial(find_circuit, wanted, model, _Stopwatch(limit)))
+            results[name] = seconds(
+                partial(find_circuit, wanted, model, _Stopwatch(limit), resumable=False)
+            )
         except TimeoutError as stop:
             results[name] = f"{stop.args[0]:.1%} in {limit:g} s"
     return results

@@ -94,7 +94,7 @@ class Bench:
             return "failed"
         return taken if output.exists() else "failed"
 
-    def targets(self) -> None:
+    def ratios(self) -> None:
         exact, short = {"precision": "float32"}, self.task("short", 128)
         node = self.ours("attribution", "example", 128, repeats=5, **exact)
         edge = self.ours("attribution", "short", 128, level="edge", repeats=3, curve=True, **exact)
@@ -124,7 +124,7 @@ class Bench:
             ("1,280 rows ÷ 128, GB", many["peak"] / 1e9, few["peak"] / 1e9),
         ]
         table(
-            "Targets",
+            "Beside the floor and the peers",
             ["Measure", "First", "Second", "Ratio"],
             [(*row, row[1] / row[2]) for row in rows],
         )
@@ -226,7 +226,7 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["targets", "inputs", "algorithms", "stages"]
+    sections = ["ratios", "inputs", "algorithms", "stages"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"by default {', '.join(sections)}; also large")
     parser.add_argument("--peers", type=Path, required=True, help="holds each peer's environment")

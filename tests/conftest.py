@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from circuitkit import discover_circuit
+from circuitkit.plugins.registry import registry
 
 import tiny
 from helpers import MANY_ROWS, write_task
@@ -17,6 +18,12 @@ def scratch_directory(tmp_path, monkeypatch):
     """Default output paths are relative, and must not land in the checkout."""
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What one test registers, the next does not see."""
+    monkeypatch.setattr(registry(), "offers", list(registry().offers))
 
 
 @pytest.fixture(scope="session")

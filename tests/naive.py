@@ -34,6 +34,10 @@ def without_grouping(stock):
     return model.double().eval().requires_grad_(False)
 
 
+def group_sizes(graph):
+    return graph.edges_per_group if graph.level == "edge" else graph.units_per_site
+
+
 class Naive:
     def __init__(self, model):
         self.model, self.family, self.shape = (
@@ -108,7 +112,7 @@ class Naive:
 
     def logits(self, graph, example, ablated, mask, nudge=None, alpha=1.0):
         """Under `mask`, with each component's Δ added `nudge` times, from the input at `alpha`."""
-        neurons = graph.level == "neuron"
+        neurons = graph.records_neurons
         clean = self.run(example.clean, None, neurons)[1]
         delta = [c - a for c, a in zip(clean, ablated, strict=True)]
         mask = mask.double()
@@ -121,11 +125,11 @@ class Naive:
             return self.run(
                 example.clean, start, hooks=self._edge_hooks(graph, ablated, delta, mask, nudge)
             )[0]
-        masks, nudges = mask.split(graph.group_sizes), nudge.split(graph.group_sizes)
+        masks, nudges = mask.split(group_sizes(graph)), nudge.split(group_sizes(graph))
 
         def edit(site, value):
             value = start(site, value)
-            if graph.level == "coordinate" and site % 2:
+            if graph.noun == "coordinates" and site % 2:
                 return value
             keep, add = (
                 x[site].repeat_interleave(value.shape[-1] // len(x[site])) for x in (masks, nudges)
@@ -148,7 +152,7 @@ class Naive:
         hooks = [
             coordinates(b, 1 + 2 * i)
             for i, b in enumerate(self.blocks)
-            if graph.level == "coordinate"
+            if graph.noun == "coordinates"
         ]
         return self.run(example.clean, edit, neurons, hooks)[0]
 
@@ -222,7 +226,7 @@ class Naive:
         """[example] logit differences. `masks` is one mask, or one for each example."""
         values = []
         for example, mask in zip(examples, masks.expand(len(examples), -1), strict=True):
-            ablated = self.ablated(examples, example, intervention, graph.level == "neuron")
+            ablated = self.ablated(examples, example, intervention, graph.records_neurons)
             logits = self.logits(graph, example, ablated, mask, nudge, alpha)
             values.append(logits[example.targets[0].right[0]] - logits[example.targets[0].wrong[0]])
         return torch.stack(values)

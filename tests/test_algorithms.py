@@ -8,8 +8,9 @@ import attrs
 import pytest
 import torch
 
-from circuitkit import Algorithm, Experiment, InputError, Point, checkpoint, evaluate_circuit
-from circuitkit.plugins import registry
+from circuitkit import Algorithm, Experiment, InputError, Point, evaluate_circuit
+from circuitkit.plugins.registry import registry
+from circuitkit.storage import cache
 from circuitkit_algos import options
 from circuitkit_algos.discovery import acdc, backward_rules, cdt, eap_gp, ibcircuit
 from circuitkit_algos.discovery.soft_top_k import soft_top_k
@@ -44,7 +45,7 @@ def test_exact_matches_ablating_one_component_with_hooks(family, level):
 @every_family
 def test_ig_activations_tends_to_patching_the_whole_site(family):
     setup = experiment(family, "node")
-    scores, sites = run("eap-ig-activations", setup, ig_steps=24), setup.graph.site_of_source
+    scores, sites = run("eap-ig-activations", setup, ig_steps=24), setup.graph.nodes.site
     masks = (sites != torch.arange(-1, 7)[:, None]).float()
     full, *without = measure(setup, masks).mean(1)
     assert_close(torch.zeros(7).index_add(0, sites, scores), full - torch.stack(without), 0.02)
@@ -312,7 +313,7 @@ def test_each_runs_from_a_config_and_without_pairs_if_it_says_it_can(able, tmp_p
         for key in ("num_epochs", "steps")
         if key in attrs.fields_dict(algorithm.options)
     }
-    for level in algorithm.levels:
+    for level in algorithm.levels or ("node", "neuron", "edge"):
         if (name, level) != ("eap-exact", "neuron"):
             assert able(8, discovery__algorithm=name, discovery__level=level, **quick).pruned
     task = write_task(tmp_path / "clean", MANY_ROWS, COLUMNS[:2])
@@ -339,7 +340,7 @@ def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
         "discovery__swap_rounds": 0,
         "discovery__batch_size": 3,
     }
-    expected, saves, save = able(8, **settings), itertools.count(), checkpoint.Checkpoint.save
+    expected, saves, save = able(8, **settings), itertools.count(), cache.PartialFile.save
 
     def save_then_stop(self, state):
         save(self, state)
@@ -347,8 +348,8 @@ def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
-        patch.setattr(checkpoint.Checkpoint, "save", save_then_stop)
+        patch.setattr(cache, "SECONDS_BETWEEN", 0)
+        patch.setattr(cache.PartialFile, "save", save_then_stop)
         able(8, **settings)
     resumed = able(8, **settings | {"discovery__batch_size": 2})
     assert any("Resumed" in note for note in resumed.provenance.notes)

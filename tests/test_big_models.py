@@ -11,11 +11,19 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from circuitkit import Experiment, InputError, Pipeline, Point, discover_circuit, evaluate_circuit
-from circuitkit.engine import budget, memory
-from circuitkit.engine.model import Model
-from circuitkit.engine.products import Projection, _FrozenProduct, product
-from circuitkit.engine.walk import Recording
+from circuitkit import (
+    Experiment,
+    InputError,
+    Model,
+    Pipeline,
+    Point,
+    discover_circuit,
+    evaluate_circuit,
+)
+from circuitkit.engine import budget
+from circuitkit.models.kernels import memory
+from circuitkit.models.kernels.products import Projection, _FrozenProduct, product
+from circuitkit.models.walk import Recording
 from circuitkit_algos.discovery.backward_rules import relp
 from circuitkit_algos.discovery.eap import eap_ig
 from circuitkit_algos.options import Integration, Relp
@@ -41,7 +49,7 @@ def test_recomputing_changes_no_gradient(family, level, monkeypatch):
         return eap_ig(setup, two), inner, relp(setup, Relp()), mask_gradient(setup)
 
     plain = results()
-    monkeypatch.setattr(setup.model.strain, "recompute", True)
+    monkeypatch.setattr(setup.model.memory_pressure, "recompute", True)
     for found, expected in zip(results(), plain, strict=True):
         assert_close(found, expected, 1e-5)
 
@@ -60,14 +68,14 @@ def test_recomputing_keeps_less_for_the_backward_pass():
             Experiment(model, EXAMPLES, metrics.logit_diff).batch(range(8)).differentiable(Point())
         return sum(sizes.values())
 
-    plain, model.strain.recompute = kept(), True
+    plain, model.memory_pressure.recompute = kept(), True
     assert kept() < plain / 2
 
 
 def test_the_budget_follows_the_free_memory(monkeypatch):
     def chosen(tokens):
         setup = experiment("llama", "edge")
-        free = 2 * tokens * budget.bytes_per_token(setup.graph)
+        free = 2 * tokens * 4 * setup.graph.shape.layers * setup.graph.floats_per_token()
         monkeypatch.setattr(budget, "free_bytes", lambda device: free)
         return setup.budget.tokens, setup.budget.recompute
 
@@ -86,10 +94,10 @@ def run_out(monkeypatch, when):
     """Make a pass ask for more memory than there is, `when(tokens, plan)`."""
     run = Model.run
 
-    def limited(self, walk, plan, copies=1, everywhere=False):
+    def limited(self, walk, plan, copies=1, *rest):
         if not plan.fills_past and when(copies * len(plan.packing.tokens), plan):
             torch.empty(2**50, dtype=torch.uint8)
-        return run(self, walk, plan, copies, everywhere)
+        return run(self, walk, plan, copies, *rest)
 
     monkeypatch.setattr(Model, "run", limited)
 
@@ -138,7 +146,7 @@ def test_memory_can_run_out_in_the_model_in_the_walk_or_on_the_way_back(place, m
 
     monkeypatch.setattr(*place, failing)
     assert_close(eap_ig(setup, Integration()), expected, 1e-5)
-    assert setup.model.strain.halvings == 1
+    assert setup.model.memory_pressure.halvings == 1
 
 
 def test_a_later_job_does_not_inherit_small_passes(able_folder, tmp_path, monkeypatch):
@@ -146,7 +154,7 @@ def test_a_later_job_does_not_inherit_small_passes(able_folder, tmp_path, monkey
     with monkeypatch.context() as patch, pytest.raises(InputError, match="too little memory"):
         run_out(patch, lambda tokens, plan: torch.is_grad_enabled())
         pipeline.discover(n_examples=2)
-    assert pipeline.engine.strain == memory.Strain()
+    assert pipeline.engine.memory_pressure == memory.MemoryPressure()
 
 
 @pytest.mark.parametrize("places", [{"": "gpu"}, {}, "everywhere", {"": 99}])

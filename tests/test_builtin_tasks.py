@@ -10,11 +10,12 @@ import torch
 import transformers
 
 from circuitkit import Context, InputError, Monitor, get_task
-from circuitkit.config.discovery import ModelConfig
-from circuitkit.data.encoding import Encoder
-from circuitkit.data.preparing import prepare
-from circuitkit.loading import load_model
+from circuitkit.config.sections import ModelConfig
+from circuitkit.data.sample import Draw
+from circuitkit.workflow.loading import load_model
 from circuitkit_tasks import GENERATED
+from circuitkit_tasks.preparation.encoding import Encoder
+from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
 from helpers import cli, write_task
@@ -48,7 +49,7 @@ def test_thousands_of_distinct_rows_in_disjoint_splits_of_equal_lengths(name, mo
 )
 def test_gpt2s_plain_logits_prefer_the_answer(name):
     wins = 0
-    for example in prepare(get_task(name), gpt2(), 16, Monitor()).examples:
+    for example in prepare(get_task(name), gpt2(), Draw(16), Monitor()).examples:
         with torch.no_grad():
             logits = gpt2().stock(torch.tensor([example.clean]), logits_to_keep=1).logits[0, -1]
         (target,) = example.targets

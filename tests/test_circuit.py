@@ -6,8 +6,9 @@ import os
 import pytest
 import torch
 
-from circuitkit import InputError, load_circuit
-from circuitkit.graph import Graph, Shape, share
+from circuitkit import Circuit, InputError, Provenance, Shape, load_circuit
+from circuitkit.graph.graph import graph_at
+from circuitkit.graph.selectors import floor_fraction
 
 from helpers import ROOT, write_task
 
@@ -15,10 +16,10 @@ GPT2 = Shape(12, 12, 768, 64, 3072, False)
 
 
 def test_component_counts():
-    assert [Graph(GPT2, level).size for level in ("node", "edge")] == [157, 32_491]
-    assert Graph(Shape(16, 32, 2048, 64, 8192, False), "edge").size == 386_713
-    assert Graph(Shape(12, 12, 768, 64, 3072, True), "edge").size == 32_491 - 144
-    assert Graph(GPT2, "neuron").names(torch.tensor([0, 1, 66, 769])) == [
+    assert [graph_at(level, GPT2).size for level in ("node", "edge")] == [157, 32_491]
+    assert graph_at("edge", Shape(16, 32, 2048, 64, 8192, False)).size == 386_713
+    assert graph_at("edge", Shape(12, 12, 768, 64, 3072, True)).size == 32_491 - 144
+    assert graph_at("neuron", GPT2).names(torch.tensor([0, 1, 66, 769])) == [
         "input",
         "A0.0[0]",
         "A0.1[1]",
@@ -31,16 +32,21 @@ def test_component_counts():
     [(0.3, "both", 43, 3), (1.0, "heads", 144, 0), (0.5, "mlp", 0, 6), (0, "both", 0, 0)],
 )
 def test_sparsity_removes_the_weakest_of_each_kind(sparsity, scope, heads, mlps):
-    graph = Graph(GPT2, "node")
+    graph = graph_at("node", GPT2)
     scores = torch.arange(157.0) * (-1) ** torch.arange(157)
-    gone = ~graph.select(scores.abs(), sparsity, scope)
-    assert gone[graph.is_head].tolist() == [True] * heads + [False] * (144 - heads)
-    assert gone[graph.is_mlp].tolist() == [True] * mlps + [False] * (12 - mlps)
-    assert not gone[0] and share(0.29, 100) == 29
+    origin = Provenance(model="", task="", algorithm="")
+    gone = (
+        ~Circuit(graph=graph, values=scores, mask=scores > 0, provenance=origin)
+        .select(sparsity, scope)
+        .mask
+    )
+    assert gone[graph.nodes.is_head].tolist() == [True] * heads + [False] * (144 - heads)
+    assert gone[graph.nodes.is_mlp].tolist() == [True] * mlps + [False] * (12 - mlps)
+    assert not gone[0] and floor_fraction(0.29, 100) == 29
 
 
 def test_dead_ends_go():
-    graph = Graph(GPT2, "edge")
+    graph = graph_at("edge", GPT2)
     useful = {"input->logits", "input->A2.1<v>", "A2.1->MLP 2", "MLP 2->logits"}
     dead = {"input->A0.0<q>", "A0.0->A1.0<k>", "A3.3->MLP 4", "MLP 4->logits"}
     kept = torch.tensor([name in useful | dead for name in graph.names()])
@@ -113,3 +119,23 @@ def test_an_interrupted_save_leaves_the_earlier_files_whole(tmp_path, monkeypatc
     with pytest.raises((KeyboardInterrupt, InputError)):
         circuit.select(0.9).save(folder / "c.pt")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_format_version_1_of_residual_coordinates_opens_whole():
+    circuit, stored = (
+        read(ROOT / "tests/stored/v1_coordinates.pt") for read in (load_circuit, torch.load)
+    )
+    assert (circuit.level, circuit.graph.options.mlp_hook) == ("neuron", "mlp_out")
+    assert torch.equal(circuit.values, stored["scores"]) and torch.equal(
+        circuit.mask, stored["kept"]
+    )
+    assert circuit.provenance.prompt_format == stored["provenance"]["posing"]
+    assert (circuit.sparsity, circuit.selection.scope) == (0.5, "heads")
+
+
+def test_format_version_2_opens_whole():
+    circuit = load_circuit(ROOT / "tests/stored/v2.pt")
+    summary = json.loads((ROOT / "tests/stored/v2_scores.json").read_text())
+    assert (circuit.scores, circuit.pruned) == (summary["scores"], summary["pruned"])
+    assert circuit.selection.as_section() == summary["selection"]
+    assert torch.equal(circuit.select_by("own").mask, circuit.values >= 1)

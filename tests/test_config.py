@@ -2,8 +2,7 @@
 
 import pytest
 
-from circuitkit import InputError, get_task, list_tasks, register_task, tasks
-from circuitkit.config.discovery import read_discovery
+from circuitkit import InputError, get_task, list_tasks, read_discovery, register_task
 
 from helpers import IOI_TASK, write_task
 
@@ -23,7 +22,7 @@ def test_values_are_read_as_typed(tmp_path):
         + "  chat_template_mode: off\n  seed: 010\npruning: {target_sparsity: 1e-3}",
     )
     assert (request.task.chat_template_mode, request.settings.seed) == ("off", 10)
-    assert request.pruning.target_sparsity == 0.001
+    assert request.selection.options["target_sparsity"] == 0.001
     task = write_task(tmp_path, columns=["No", "07"], schema={"prompt": "No", "answer": "07"})
     task.write_text(task.read_text().replace("'", ""))
     assert next(iter(get_task(task).rows(None))).answer == " Paris"
@@ -39,7 +38,7 @@ def test_all_faults_are_reported_together(tmp_path):
         )
     for fault in (
         "config.yaml has 7 faults",
-        "discovery.level (line 5): got 'egde'; choose from: node, neuron, edge",
+        "discovery.level (line 5): Unknown level 'egde'; did you mean 'edge'?",
         "discovery.ig_stps (line 6): unknown key; did you mean 'ig_steps'?",
         "discovery.ig_steps (line 7): must be at least 1",
         "discovery.batch_size (line 8): expected a whole number",
@@ -109,7 +108,6 @@ def test_the_resolved_config_reads_back_as_the_same_request(tmp_path):
     assert str(request.output_path) == "results/eap-ig_no_such-model_capitals_node.pt"
 
 
-def test_a_registered_task_is_found_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_registered", {})
+def test_a_registered_task_is_found_by_name(tmp_path):
     task = register_task(write_task(tmp_path))
     assert get_task("capitals") is task and {"capitals", "ioi"} <= set(list_tasks())

@@ -6,12 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from circuitkit import Experiment, InputError, Monitor, Row, Task, get_task
-from circuitkit.data.encoding import Encoder, Unusable
+from circuitkit import Experiment, InputError, Metric, Monitor, Row, Task, get_task
 from circuitkit.data.example import align, common_length
-from circuitkit.data.preparing import prepare
-from circuitkit.hookspecs import Metric
-from circuitkit.plugins import registry
+from circuitkit.data.sample import Draw
+from circuitkit.errors import Unusable
+from circuitkit.plugins.registry import registry
+from circuitkit_tasks.preparation.encoding import Encoder
+from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
 from helpers import COLUMNS, ROWS, assert_close, write_task
@@ -27,7 +28,9 @@ def encoder(tokenizer=WORDS, **settings):
 def sample(rows, count=128, model=None, **settings):
     task = Task(name="t", rows=lambda _: [Row(*row) for row in rows], **settings)
     monitor = Monitor()
-    return prepare(task, model or tiny.engine("llama"), count, monitor), " ".join(monitor.notes)
+    return prepare(task, model or tiny.engine("llama"), Draw(count), monitor), " ".join(
+        monitor.notes
+    )
 
 
 def log_probability(prompt, answer):
@@ -145,7 +148,7 @@ def test_unusable_rows_are_counted_and_named():
     with pytest.raises(InputError, match="Most rows"):
         sample(ROWS[:2] + bad)
     task = Task(name="t", rows=lambda _: [Row(*row) for row in bad[3:] * 5 + ROWS])
-    assert len(prepare(task, tiny.engine("llama"), 2, Monitor(), shuffle=False).rows) == 2
+    assert len(prepare(task, tiny.engine("llama"), Draw(2, shuffle=False), Monitor()).rows) == 2
 
 
 def test_unequal_lengths_are_aligned_dropped_or_refused():
@@ -182,7 +185,7 @@ def divergence(row, answered):
 @pytest.mark.parametrize("name", ["logit_diff", "prob_diff", "logprob", "kl", "accuracy"])
 def test_metrics_match_the_stock_models_logits(name, tmp_path):
     model = tiny.engine("llama")
-    found = prepare(get_task(write_task(tmp_path, metric=name)), model, 128, Monitor())
+    found = prepare(get_task(write_task(tmp_path, metric=name)), model, Draw(128), Monitor())
     setup = Experiment(model, found.examples, registry().find(Metric, name).load())
     expected = []
     for row in found.rows:

@@ -1,13 +1,12 @@
 """Run every example in the docs, in order, with tiny models standing in for the real ones."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-
-from circuitkit import tasks
 
 import tiny
 from helpers import ROOT, cli
@@ -20,7 +19,6 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_examples_run(page, monkeypatch):
-    monkeypatch.setattr(tasks, "_registered", {})
     shutil.copytree(ROOT / "examples", "examples")
     # A local folder wins over a hub id of the same name.
     for name, layers in (("gpt2", 3), ("distilgpt2", 2)):
@@ -30,6 +28,7 @@ def test_examples_run(page, monkeypatch):
         tiny.tokenizer().save_pretrained(name)
     # Random weights do no task, and a transfer would stop there.
     monkeypatch.setattr("circuitkit_algos.transfer.study._Study._has_signal", lambda *_: True)
+    monkeypatch.setattr("circuitkit.Evaluation.has_signal", True)
     monkeypatch.setattr("circuitkit_algos.pruning.general_text.PASSAGE_TOKENS", 16)
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
@@ -52,3 +51,9 @@ def test_examples_run(page, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    page = runpy.run_path(str(ROOT / "docs/generate_api.py"))["render"]()
+    assert "### discover\n" in page and "- `keep_top(count, signed=False)`: Return" in page
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == page, "run docs/generate_api.py"

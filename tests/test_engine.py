@@ -7,17 +7,16 @@ import attrs
 import pytest
 import torch
 
-from circuitkit import Experiment, InputError, Point, discover_circuit
-from circuitkit.engine import edge_masks
+from circuitkit import Experiment, InputError, Model, Point, discover_circuit
 from circuitkit.engine.checks import check_family
-from circuitkit.engine.model import Model
 from circuitkit_algos.discovery.eap import eap, eap_ig
+from circuitkit_algos.levels import edge_masks
 from circuitkit_algos.options import Integration
 from circuitkit_tasks import metrics
 
 import tiny
 from helpers import assert_close
-from naive import Naive
+from naive import Naive, group_sizes
 
 LEVELS = ["node", "neuron", "coordinate", "edge"]
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -31,6 +30,8 @@ def naive(family):
 
 
 def experiment(family, level, examples=EXAMPLES, **settings):
+    if level == "coordinate":
+        level, settings = "neuron", settings | {"level_options": {"mlp_hook": "mlp_out"}}
     return Experiment(tiny.engine(family), examples, metrics.logit_diff, level, **settings)
 
 
@@ -94,7 +95,7 @@ def test_soft_masks_and_their_gradients_match_naive_hooks(family, level):
 @every_level
 def test_shortcuts_under_hard_masks_change_nothing(family, level):
     setup = experiment(family, level)
-    size, groups = setup.graph.size, setup.graph.group_sizes
+    size, groups = setup.graph.size, group_sizes(setup.graph)
     masks = [(random(size) < density).float() for density in (0.1, 0.3, 0.9)]
     for group in range(len(groups)):  # restarts at each layer, and skips each site
         masks.append(torch.cat([torch.full((n,), float(i != group)) for i, n in enumerate(groups)]))
@@ -120,7 +121,7 @@ def test_shortcuts_under_hard_masks_change_nothing(family, level):
 def test_ablations_that_need_no_pairs_match_naive_hooks(family, intervention, level):
     examples = [attrs.evolve(example, corrupted=None) for example in EQUAL]
     setup = experiment(family, level, examples, intervention=intervention, batch_size=3)
-    mask = ((random(setup.graph.size) < 0.7) | (setup.graph.source_of == 0)).float()
+    mask = ((random(setup.graph.size) < 0.7) | (setup.graph.node_of == 0)).float()
     assert_close(eap(setup, None), naive(family).scores(setup.graph, examples, intervention))
     assert_close(
         measure(setup, mask[None])[0],

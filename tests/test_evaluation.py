@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from circuitkit import InputError, Monitor, evaluate_circuit, get_task
-from circuitkit.data.preparing import prepare
+from circuitkit.data.sample import Draw
 from circuitkit_algos.pillars.curve import area
 from circuitkit_algos.pillars.stability import ranks
+from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
 from helpers import COLUMNS, MANY_ROWS, assert_close, cli, write_task
@@ -33,10 +34,12 @@ def test_scores_follow_their_definitions(able, able_folder, level):
     )
     model = tiny.wrap(transformers.AutoModelForCausalLM.from_pretrained(able_folder))
     task = get_task(circuit.provenance.config["discovery"]["task"])
-    examples = prepare(task, model, 4, Monitor(), exclude=circuit.provenance.row_keys).examples
+    examples = prepare(
+        task, model, Draw(4, exclude=circuit.provenance.row_keys), Monitor()
+    ).examples
     naive, graph = Naive(model), circuit.graph
     kept = graph.without_dead_ends(circuit.mask)
-    rest = ~kept if level == "edge" else ~kept | (graph.source_of == 0)
+    rest = ~kept if level == "edge" else ~kept | (graph.node_of == 0)
     full, empty = (
         naive.metric(graph, examples, "patching", kept * 0 + end).mean() for end in (1, 0)
     )

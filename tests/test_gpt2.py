@@ -11,15 +11,15 @@ from circuitkit import (
     Circuit,
     Context,
     Pipeline,
+    Provenance,
     Row,
+    Shape,
     Task,
     discover_circuit,
     evaluate_circuit,
     get_task,
 )
-from circuitkit.circuit import Provenance
-from circuitkit.config.discovery import PruningConfig
-from circuitkit.graph import Graph, Shape
+from circuitkit.graph.graph import graph_at
 from circuitkit_algos.pruning.general_text import general_text, loss, sample_passages
 from circuitkit_tasks.generated.numbers import year_span
 
@@ -97,13 +97,11 @@ def test_a_chat_model_that_would_not_start_its_reply_with_the_answer_is_reported
     ],
 )
 def test_curves_match_the_reference(level, column, curve, cpr, cmd):
-    graph = Graph(Shape(12, 12, 768, 64, 3072, False), level)
+    graph = graph_at(level, Shape(12, 12, 768, 64, 3072, False))
     scores = reference(f"gpt2_ioi_{level}s.csv", column)
     values = torch.tensor([scores[name] for name in graph.names()])
     origin = Provenance(model="gpt2", task=str(IOI_TASK), algorithm="reference")
-    circuit = Circuit(
-        graph=graph, values=values, mask=values > 0, pruning=PruningConfig(), provenance=origin
-    )
+    circuit = Circuit(graph=graph, values=values, mask=values > 0, provenance=origin)
     report = evaluate_circuit(circuit, pillars="curve", precision="float32")
     assert [report.performance[key] for key in ("clean", "corrupted")] == pytest.approx(
         [2.9755, -3.0265], abs=1e-3
@@ -167,7 +165,7 @@ def test_pythia_in_float16_gives_right_scores():
 def test_general_text_is_varied_and_not_the_models_own_even_on_distilgpt2():
     pipeline = Pipeline("distilgpt2", "ioi").discover("eap", n_examples=8)
     model = pipeline.engine
-    fitting, held_out = general_text(pipeline._job(), None, 8192)
+    fitting, held_out = general_text(pipeline._job(pipeline._bench), None, 8192)
     sampled = sample_passages(model, 16, 48, 0, pipeline.monitor)
     for passages in (fitting, held_out, sampled):
         tokens = Counter(token for passage in passages for token in passage)

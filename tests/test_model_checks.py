@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from circuitkit import Family, InputError, Pipeline, Row, Task
-from circuitkit.plugins import registry
+from circuitkit.plugins.registry import registry
 
 import tiny
 from helpers import ROWS

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from circuitkit import Pipeline, load_circuit, loading
+from circuitkit import Pipeline, load_circuit
+from circuitkit.models import loading
 
 from helpers import CAPITALS, MANY_ROWS, cli, write_task
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from circuitkit import Algorithm, InputError, load_circuit
-from circuitkit.plugins import Registry
+from circuitkit.plugins.registry import Registry
 
 import tiny
-from helpers import CAPITALS, ROOT, write_task
+from helpers import CAPITALS, MANY_ROWS, ROOT, write_task
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,10 @@ def run(tmp_path_factory):
     def run(*arguments):
         command = [sys.executable, "-m", "circuitkit_cli", *arguments]
         result = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
+            command,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])},
+            capture_output=True,
+            text=True,
         )
         assert result.returncode == 0, result.stderr
         return result.stdout
@@ -36,7 +39,7 @@ def run(tmp_path_factory):
 def test_it_adds_one_of_each(run):
     listing = json.loads(run("plugins", "--json"))
     assert listing.pop("broken") == {}
-    del listing["exporters"]
+    del listing["exporters"], listing["task_readers"], listing["preparers"]
     for offers in listing.values():
         assert sum(offer["plugin"] == "circuitkit_example" for offer in offers) >= 1
 
@@ -83,6 +86,26 @@ def test_its_source_strategy_metric_and_family_work_together(run, tmp_path):
     assert origin.lines == [1, 2, 3] and any("could not change (line 4)" in n for n in origin.notes)
 
 
+def test_its_level_is_discovered_selected_evaluated_stored_reloaded_and_drawn(
+    run, able_folder, tmp_path
+):
+    task = write_task(tmp_path, MANY_ROWS)
+    found = run(
+        *("discover", "-m", able_folder, "-t", task, "-n", "24", "-l", "example-layer"),
+        *("--set", "pruning.above=0.5", "-o", "c.pt", "--evaluate"),
+    )
+    assert "Layer 0" in found and "selector example-above" in found and "CMD" in found
+    scores = json.loads(Path("c_scores.json").read_text())["scores"]
+    kept = f"{sum(abs(score) > 0.5 for score in scores.values())} of 4 layers"
+    run("convert", "c.pt", "--to", "example-table", "-o", "c.tsv")
+    assert run("example-count", "c.tsv").strip() == kept
+    run("report", "c.pt")
+    assert "Strongest layers" in Path("c_report.html").read_text()
+    assert "example-count" in run("--help")
+    with pytest.raises(InputError, match="Unknown level 'example-layer'"):
+        load_circuit("c.pt")
+
+
 def with_plugin(folder, monkeypatch, name, code):
     (folder / f"{name}.py").write_text(f"from circuitkit import Algorithm, hookimpl\n{code}")
     monkeypatch.syspath_prepend(folder)
@@ -95,6 +118,7 @@ def with_plugin(folder, monkeypatch, name, code):
         ("fails_to_import", "import not_installed"),
         ("fails_in_hook", "@hookimpl\ndef circuitkit_algorithms(): return 1 / 0"),
         ("wrong_type", "@hookimpl\ndef circuitkit_algorithms(): return ['eap']"),
+        ("too_new", "@hookimpl\ndef circuitkit_interface(): return 99"),
         ("misspelt_hook", "@hookimpl\ndef circuitkit_algorithm(): return []"),
     ],
 )

@@ -10,9 +10,10 @@ import torch
 import transformers
 
 from circuitkit import InputError, Monitor, Row, Task, get_task
-from circuitkit.config.discovery import ModelConfig
-from circuitkit.data.preparing import prepare
-from circuitkit.loading import load_model
+from circuitkit.config.sections import ModelConfig
+from circuitkit.data.sample import Draw
+from circuitkit.workflow.loading import load_model
+from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
 from helpers import CASES, MANY_ROWS, ROWS, write_task
@@ -50,14 +51,16 @@ def chat_model(template=TURNS, eos="<|im_end|>", predicts=None):
 
 def posed(model, task=None, **settings):
     task = task or Task(name="t", rows=lambda _: [Row(*ROWS[0])], **settings)
-    return model.tokenizer.decode(prepare(task, model, 1, Monitor(quiet=True)).examples[0].clean)
+    return model.tokenizer.decode(
+        prepare(task, model, Draw(1), Monitor(quiet=True)).examples[0].clean
+    )
 
 
 def test_each_row_is_spaced_as_its_writer_meant_whichever_rows_are_drawn():
     expected = [" Paris", " Tokyo", " Moscow", " Berlin", "41", "50", "64", "72"]
-    assert scored(prepare(case("mixed-spacing"), real("gpt2"), 8, Monitor())) == expected
+    assert scored(prepare(case("mixed-spacing"), real("gpt2"), Draw(8), Monitor())) == expected
     for seed in range(3):
-        some = prepare(case("mixed-spacing"), real("gpt2"), 3, Monitor(), seed=seed)
+        some = prepare(case("mixed-spacing"), real("gpt2"), Draw(3, seed=seed), Monitor())
         assert scored(some) == [expected[row.line - 2] for row in some.rows]
 
 
@@ -67,7 +70,7 @@ def test_two_words_are_not_run_together_but_an_ending_is():
         Row("The leaves near the water", "fall", "The leaf near the water", "falls"),
         Row("Yesterday she was walk", "ing", "Yesterday she had walk", "ed"),
     ]
-    sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), 8, Monitor())
+    sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), Draw(8), Monitor())
     assert scored(sample) == [" fight", " fall", "ing"]
 
 
@@ -80,7 +83,7 @@ def test_a_comma_that_shifts_a_row_into_a_column_that_others_leave_out_is_named(
 
 def test_a_chosen_foil_is_spaced_like_its_answer():
     rows = [attrs.evolve(row, corrupted_answer=None) for row in case("mixed-spacing").rows(None)]
-    sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), 8, Monitor())
+    sample = prepare(Task(name="t", rows=lambda _: rows), real("gpt2"), Draw(8), Monitor())
     assert [row.corrupted_answer.startswith(" ") for row in sample.rows] == [True] * 4 + [False] * 4
 
 
@@ -113,7 +116,7 @@ def test_a_rendered_chat_is_not_wrapped_again():
 def test_rows_left_out_are_counted_beyond_those_drawn():
     def note(rows):
         monitor = Monitor(quiet=True)
-        prepare(Task(name="t", rows=lambda _: rows), tiny.engine("llama"), 16, monitor)
+        prepare(Task(name="t", rows=lambda _: rows), tiny.engine("llama"), Draw(16), monitor)
         return next(note for note in monitor.notes if "left out" in note)
 
     rows = [

@@ -175,7 +175,7 @@ def test_an_export_replaces_only_its_own_folder(able, able_folder, monkeypatch):
 
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="does not reload"):
-        patch.setattr("circuitkit_algos.export.checkpoint.TOLERANCE", -1)
+        patch.setattr("circuitkit_algos.export.huggingface.TOLERANCE", -1)
         cli(*command, "out")
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
     assert not list(Path().glob(".out*"))

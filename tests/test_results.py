@@ -20,12 +20,12 @@ from circuitkit import (
     Metric,
     Monitor,
     Pipeline,
-    checkpoint,
     evaluate_circuit,
     load_circuit,
 )
 from circuitkit.errors import is_out_of_memory
-from circuitkit.plugins import registry
+from circuitkit.plugins.registry import registry
+from circuitkit.storage import cache
 
 import tiny
 from helpers import COLUMNS, MANY_ROWS, cli, write_task
@@ -116,7 +116,7 @@ def test_a_hook_on_the_model_is_a_changed_input(model, task):
     found.append(pipeline.discover("eap").circuit)
     assert len({circuit.scores["MLP 1"] for circuit in found}) == 3
     with pytest.raises(InputError, match="in hooks"):
-        evaluate_circuit(found[1])
+        evaluate_circuit(load_circuit(found[1].artifact_path))
 
 
 @pytest.mark.parametrize("edit", ["backward hook", "global hook", "other module"])
@@ -137,15 +137,15 @@ def test_other_edits_to_a_loaded_model_are_changed_inputs(model, task, edit, req
 def test_an_edited_config_is_neither_resumed_nor_evaluated(model, task, monkeypatch):
     command = "discover", "-m", model, "-t", task, "-n", 8, "-b", 2
     cli(*command, "-o", "first.pt")
-    save = checkpoint.Checkpoint.save
+    save = cache.PartialFile.save
 
     def save_then_stop(self, state):
         save(self, state)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
-        patch.setattr(checkpoint.Checkpoint, "save", save_then_stop)
+        patch.setattr(cache, "SECONDS_BETWEEN", 0)
+        patch.setattr(cache.PartialFile, "save", save_then_stop)
         cli(*command, status=1)
     assert list(Path("results").glob("*.partial"))
     edit_config(model, use_cache=False)
@@ -252,9 +252,9 @@ def test_no_local_path_reaches_a_page_or_a_json_file(model, tmp_path):
 
 EXPORT = """
 import os, sys
-from circuitkit_algos.export import checkpoint
+from circuitkit_algos.export import huggingface
 from circuitkit_cli.main import main
-checkpoint.model_card = lambda *_: os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+huggingface.model_card = lambda *_: os.kill(os.getpid(), int(os.environ["SIGNAL"]))
 main()
 """
 
@@ -288,7 +288,7 @@ def test_running_out_of_memory_while_timing_keeps_the_export(able, monkeypatch):
     def too_large(models):
         torch.empty(2**50, dtype=torch.uint8)
 
-    monkeypatch.setattr("circuitkit_algos.export.checkpoint._tokens_per_second", too_large)
+    monkeypatch.setattr("circuitkit_algos.export.huggingface._tokens_per_second", too_large)
     said = cli("prune", "-a", able(8).artifact_path, "--repair", "none", "-o", "out").stdout
     assert "for lack of memory" in said and Path("out/model.safetensors").exists()
 

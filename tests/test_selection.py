@@ -20,7 +20,7 @@ def test_acdc_keeps_its_own_circuit_unless_a_sparsity_is_given(able):
     circuit = load_circuit(able(**settings).artifact_path)
     assert any(f"keeps {len(circuit.kept)} edges" in note for note in circuit.provenance.notes)
     assert evaluate_circuit(circuit, pillars="patching").size["asked"] == len(circuit.kept)
-    assert "acdc's own selection" in cli("inspect", circuit.artifact_path).stdout
+    assert "selector own" in cli("inspect", circuit.artifact_path).stdout
     sparse = able(**settings, pruning__target_sparsity=0.5)
     assert len(sparse.pruned) == sparse.graph.size // 2
 
@@ -43,7 +43,7 @@ def test_the_signed_rule_is_stored_and_used_again(able):
     circuit.keep_top(200, signed=True).save("c.pt")
     loaded, scores = load_circuit("c.pt"), circuit.scores
     assert [scores[name] for name in loaded.kept] == sorted(scores.values(), reverse=True)[:200]
-    assert "signed" in json.loads(Path("c_scores.json").read_text())["selection"]
+    assert json.loads(Path("c_scores.json").read_text())["selection"]["signed"]
     stability = evaluate_circuit(loaded, pillars="stability", n_stability_runs=2).stability
     assert stability["jaccard_by_chance"] == pytest.approx(200 / (2 * circuit.graph.size - 200))
 

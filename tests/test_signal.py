@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 
-from circuitkit import Experiment, Monitor, Pipeline, Row, Task, evaluate_circuit, get_task
-from circuitkit.config.discovery import ModelConfig
-from circuitkit.data.preparing import prepare
-from circuitkit.hookspecs import Metric
-from circuitkit.loading import load_model
-from circuitkit.performance import measure_performance
-from circuitkit.plugins import registry
+from circuitkit import Experiment, Metric, Monitor, Pipeline, Row, Task, evaluate_circuit, get_task
+from circuitkit.config.sections import ModelConfig
+from circuitkit.data.sample import Draw
+from circuitkit.plugins.registry import registry
+from circuitkit.workflow.loading import load_model
+from circuitkit.workflow.performance import measure_performance
+from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
 from helpers import CASES, COLUMNS, MANY_ROWS, ROWS, cli, write_task
@@ -23,7 +23,7 @@ from helpers import CASES, COLUMNS, MANY_ROWS, ROWS, cli, write_task
 
 def performance(model, task, count=128):
     monitor = Monitor(quiet=True)
-    sample = prepare(task, model, count, monitor)
+    sample = prepare(task, model, Draw(count), monitor)
     metric = registry().find(Metric, task.metric).load()
     experiment = Experiment(model, sample.examples, metric, monitor=monitor)
     return measure_performance(experiment, task.metric, sample)
@@ -119,7 +119,8 @@ def test_one_row_has_no_interval(able):
 @pytest.mark.parametrize("count", [3, 8, 64])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_intervals_cover_the_true_mean_at_any_number_of_rows(count, copies):
-    from circuitkit.uncertainty import Estimate, mean_and_margin, resampled_means
+    from circuitkit import Estimate
+    from circuitkit.workflow.uncertainty import mean_and_margin, resampled_means
 
     samples = torch.randn(300, count, generator=torch.Generator().manual_seed(0)).repeat(1, copies)
     groups = list(range(count)) * copies
@@ -132,8 +133,8 @@ def test_intervals_cover_the_true_mean_at_any_number_of_rows(count, copies):
 def test_a_strategy_does_not_turn_discoverys_pairs_into_unseen_rows():
     task = get_task(CASES / "mirrored-rows/task.yaml")
     model, quiet = tiny.engine("llama"), Monitor(quiet=True)
-    seen = prepare(task, model, 12, quiet)
-    unseen = prepare(task, model, 128, quiet, exclude=seen.keys)
+    seen = prepare(task, model, Draw(12), quiet)
+    unseen = prepare(task, model, Draw(128, exclude=seen.keys), quiet)
     pairs = ({row.prompt, row.corrupted_prompt} for row in seen.rows)
     assert unseen.rows
     assert all(

@@ -5,9 +5,10 @@ import functools
 import pytest
 import transformers
 
-from circuitkit import Context, InputError, Row, multiple_choice, strategy
+from circuitkit import Context, InputError, Row, strategy
 from circuitkit.data.corrupting import Corrupter
 from circuitkit_tasks.corruptions.paraphrase import is_faithful
+from circuitkit_tasks.task_files.choices import multiple_choice
 
 from helpers import COLUMNS, ROWS, write_task
 

@@ -7,10 +7,9 @@ import tokenizers
 import torch
 import transformers
 
-from circuitkit.config.discovery import ModelConfig
-from circuitkit.data.example import Example, Target
-from circuitkit.loading import load_model
-from circuitkit.monitor import Monitor
+from circuitkit import Example, Monitor, Target
+from circuitkit.config.sections import ModelConfig
+from circuitkit.workflow.loading import load_model
 
 VOCABULARY = 400
 SIZES = {

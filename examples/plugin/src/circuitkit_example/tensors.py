@@ -7,6 +7,8 @@ from circuitkit_example import NormOptions
 
 
 def change_norm(experiment: Experiment, options: NormOptions) -> Tensor:
+    """Score each component by the size of its Δ."""
+
     def total(batch: Batch) -> Tensor:
         return batch.total([change.abs() ** options.power for change in batch.delta])
 
@@ -14,4 +16,5 @@ def change_norm(experiment: Experiment, options: NormOptions) -> Tensor:
 
 
 def answer_logit(readout: Readout) -> Tensor:
+    """Return the answer's logit, whatever the foil's is."""
     return readout.right()

@@ -14,7 +14,7 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 
 
 def read_lines(options: LinesOptions, request: Request) -> Iterator[Record]:
-    """Each line is a sentence. Its columns are `start` and `last_word`."""
+    """Read a sentence from each line, as the columns `start` and `last_word`."""
     columns = request.match(["start", "last_word"], options.path)
     with request.locate(options.path).open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
@@ -30,6 +30,7 @@ class SwapWord:
         self.words, self.seed = options.words, context.seed
 
     def corrupt(self, row: Row) -> Row | None:
+        """Return the row with a corrupted prompt, or None if it has none of the words."""
         found = next((word for word in self.words if word in row.prompt), None)
         if found is None:
             return None

@@ -2,13 +2,89 @@
 
 from typing import Any
 
-from circuitkit import Algorithm, Application, Exporter, Pillar, hookimpl
+from circuitkit import (
+    Algorithm,
+    Application,
+    Exporter,
+    Format,
+    Level,
+    Pillar,
+    PublicName,
+    Renderer,
+    Selector,
+    hookimpl,
+)
 from circuitkit_algos import options
 
 
 @hookimpl
+def circuitkit_levels() -> list[Level]:
+    """Offer the neuron and edge levels."""
+    home = "circuitkit_algos.levels"
+    return [
+        Level(
+            "neuron",
+            f"{home}.neurons:neuron_space",
+            summary="Heads' coordinates and MLPs' hidden units",
+            options=options.NeuronLevel,
+            check=f"{home}.neurons:check_neurons",
+        ),
+        Level(
+            "edge",
+            f"{home}.edges:Edges",
+            summary="Each node's output into each later input",
+            check=f"{home}.edges:check_edges",
+        ),
+    ]
+
+
+@hookimpl
+def circuitkit_selectors() -> list[Selector]:
+    """Offer the rule that `prune` uses by default."""
+    return [
+        Selector(
+            "even",
+            "circuitkit_algos.pruning.even:even",
+            summary="Remove alike from each layer, so that a checkpoint can shrink",
+            options=options.Even,
+        )
+    ]
+
+
+@hookimpl
+def circuitkit_formats() -> list[Format]:
+    """Offer other tools' circuit files."""
+    home = "circuitkit_algos.formats"
+    return [
+        Format(
+            "mib",
+            f"{home}.mib:read",
+            summary="MIB's importances",
+            suffixes=(".json", ".gz", ".pt"),
+            writer=f"{home}.mib:write",
+        ),
+        Format(
+            "peer",
+            f"{home}.peer:read",
+            summary="The other CircuitKit's node scores",
+            suffixes=(".json", ".pt"),
+        ),
+    ]
+
+
+@hookimpl
+def circuitkit_renderers() -> list[Renderer]:
+    """Offer the report page."""
+    return [
+        Renderer("html", "circuitkit_algos.report:render", summary="One page that works offline")
+    ]
+
+
+@hookimpl
 def circuitkit_algorithms() -> list[Algorithm]:
+    """Offer the built-in algorithms."""
     home = "circuitkit_algos.discovery"
+    within_one_site = ("node", "neuron", "edge")  # levels whose every component has one site
     paired: dict[str, Any] = {
         "interventions": ("patching",),
         "needs_pairs": True,
@@ -36,6 +112,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
             summary="Gradients integrated over each site's own output",
             aliases=("nap-ig-activations",),
             options=options.Integration,
+            levels=within_one_site,
             gradients="path",
         ),
         Algorithm(
@@ -49,6 +126,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
             "atp-gd",
             f"{home}.atp_gd:atp_gd",
             summary="Attribution patching with each block's gradient dropped in turn",
+            levels=within_one_site,
             gradients="clean",
         ),
         Algorithm(
@@ -99,6 +177,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
             summary="Learned information bottlenecks",
             options=options.Ibcircuit,
             levels=("node", "neuron"),
+            check=options.check_ibcircuit,
             ablates=False,
         ),
         Algorithm(
@@ -129,6 +208,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
 
 @hookimpl
 def circuitkit_pillars() -> list[Pillar]:
+    """Offer the built-in pillars."""
     home = "circuitkit_algos.pillars"
     return [
         Pillar(
@@ -198,6 +278,7 @@ def circuitkit_pillars() -> list[Pillar]:
 
 @hookimpl
 def circuitkit_applications() -> list[Application]:
+    """Offer the built-in applications."""
     return [
         Application(
             "prune",
@@ -205,16 +286,31 @@ def circuitkit_applications() -> list[Application]:
             summary="Remove the weakest components, and repair the rest",
             options=options.Prune,
             check="circuitkit_algos.pruning.prune:check",
-        )
+        ),
+        Application(
+            "scale_heads",
+            "circuitkit_algos.scale_heads:scale_heads",
+            summary="Multiply some heads' outputs in every pass, with no change to the weights",
+            options=options.ScaleHeads,
+            edits="activations",
+        ),
     ]
 
 
 @hookimpl
 def circuitkit_exporters() -> list[Exporter]:
+    """Offer the built-in exporters."""
     return [
         Exporter(
             "huggingface",
-            "circuitkit_algos.export.checkpoint:export",
+            "circuitkit_algos.export.huggingface:export",
             summary="A stock transformers checkpoint",
         )
     ]
+
+
+@hookimpl
+def circuitkit_public_names() -> list[PublicName]:
+    """Offer the built-in public names."""
+    summary = "Discover, evaluate, apply and export on one load of the model"
+    return [PublicName("Pipeline", f"{__name__}.pipeline.stages:Pipeline", summary=summary)]

@@ -5,16 +5,37 @@ from typing import Any, Literal
 
 import attrs
 
-from circuitkit import Strategy, Task, at_least, is_fraction, strategy
+from circuitkit import (
+    Discovery,
+    InputError,
+    Selector,
+    Strategy,
+    Task,
+    at_least,
+    is_fraction,
+    strategy,
+)
+from circuitkit.config.conversion import is_offered
+
+
+@attrs.frozen(kw_only=True)
+class NeuronLevel:
+    """The options of the neuron level."""
+
+    mlp_hook: Literal["post_act", "mlp_out"] = "post_act"
+    """Whether a neuron is a hidden unit, or a residual coordinate of a node's output."""
 
 
 @attrs.frozen(kw_only=True)
 class Integration:
+    """The options of `eap-ig` and `eap-ig-activations`."""
+
     ig_steps: int = attrs.field(default=5, validator=[at_least(1), attrs.validators.le(10_000)])
     ig_rule: Literal["midpoint", "left", "right"] = "midpoint"
 
     @property
     def gradients(self) -> str:
+        """Where the gradient is taken; see `Algorithm.gradients`."""
         return "clean" if self.alphas == [1] else "path"
 
     @property
@@ -26,28 +47,38 @@ class Integration:
 
 @attrs.frozen(kw_only=True)
 class GradPath:
+    """The options of `eap-gp`."""
+
     ig_steps: int = attrs.field(default=5, validator=[at_least(1), attrs.validators.le(200)])
     step_size: float = attrs.field(default=1.0, validator=at_least(0))
 
 
 @attrs.frozen(kw_only=True)
 class Relp:
+    """The options of `relp`."""
+
     attention_rule: bool = False
 
 
 @attrs.frozen(kw_only=True)
 class Gim:
+    """The options of `gim`."""
+
     temperature: float = attrs.field(default=2.0, validator=at_least(0.01))
 
 
 @attrs.frozen(kw_only=True)
 class Peap:
+    """The options of `peap`."""
+
     positions: Literal["auto", "tokens", "spans"] = "auto"
     reduction: Literal["sum", "magnitude"] = "sum"
 
 
 @attrs.frozen(kw_only=True)
 class Acdc:
+    """The options of `acdc`."""
+
     threshold: float = attrs.field(default=0.002, validator=attrs.validators.gt(0))
     tao_bases: tuple[float, ...] = attrs.field(
         default=(), validator=attrs.validators.deep_iterable(attrs.validators.gt(0))
@@ -64,6 +95,7 @@ class Acdc:
 
     @property
     def thresholds(self) -> list[float]:
+        """The thresholds to run at, lowest first."""
         if not (self.tao_bases or self.tao_exps):
             return [self.threshold]
         return sorted(
@@ -73,6 +105,8 @@ class Acdc:
 
 @attrs.frozen(kw_only=True)
 class Ibcircuit:
+    """The options of `ibcircuit`."""
+
     num_epochs: int = attrs.field(default=200, validator=at_least(1))
     learning_rate: float = attrs.field(default=0.1, validator=attrs.validators.gt(0))
     alpha: float = attrs.field(default=1.0, validator=at_least(0))
@@ -83,13 +117,23 @@ class Ibcircuit:
     sample_size: int = attrs.field(default=24, validator=at_least(2))
 
 
+def check_ibcircuit(request: Discovery) -> None:
+    """Refuse residual coordinates, which are not among the values that `ibcircuit` gates."""
+    if getattr(request.level_options, "mlp_hook", None) == "mlp_out":
+        raise InputError("'ibcircuit' has no mlp_hook 'mlp_out'; use post_act")
+
+
 @attrs.frozen(kw_only=True)
 class Cdt:
+    """The options of `cdt`."""
+
     sample_size: int = attrs.field(default=16, validator=at_least(2))
 
 
 @attrs.frozen(kw_only=True)
 class Mattr:
+    """The options of `mattr`."""
+
     steps: int | None = attrs.field(default=None, validator=at_least(1))
     learning_rate: float = attrs.field(default=0.05, validator=attrs.validators.gt(0))
     temperature: float = attrs.field(default=0.5, validator=attrs.validators.gt(0))
@@ -99,6 +143,8 @@ class Mattr:
 
 @attrs.frozen(kw_only=True)
 class MaskSearch:
+    """The options of `mask-search`."""
+
     objective: Literal["faithful", "performance"] = "faithful"
     steps: int | None = attrs.field(default=None, validator=at_least(0))
     learning_rate: float | None = attrs.field(default=None, validator=at_least(1e-9))
@@ -108,11 +154,15 @@ class MaskSearch:
 
 @attrs.frozen(kw_only=True)
 class Ablation:
+    """The options of the `ablation` pillar."""
+
     eval_intervention: Literal["zero", "mean", "mean-positional"] = "zero"
 
 
 @attrs.frozen(kw_only=True)
 class Baselines:
+    """The options of the `baselines` pillar."""
+
     n_random_circuits: int = attrs.field(
         default=20, validator=[at_least(20), attrs.validators.le(10_000)]
     )
@@ -120,6 +170,8 @@ class Baselines:
 
 @attrs.frozen(kw_only=True)
 class Curve:
+    """The options of the `curve` pillar."""
+
     n_random_rankings: int = attrs.field(
         default=1, validator=[at_least(0), attrs.validators.le(1000)]
     )
@@ -128,6 +180,8 @@ class Curve:
 
 @attrs.frozen(kw_only=True)
 class Stability:
+    """The options of the `stability` pillar."""
+
     n_stability_runs: int = attrs.field(
         default=5, validator=[at_least(2), attrs.validators.le(1000)]
     )
@@ -135,6 +189,8 @@ class Stability:
 
 @attrs.frozen(kw_only=True)
 class Robustness:
+    """The options of the `robustness` pillar."""
+
     variants: tuple[str, ...] = (
         "distractor",
         "entity_swap",
@@ -149,16 +205,42 @@ class Robustness:
         self.strategies()
 
     def strategies(self) -> list[Strategy]:
+        """Return each variant's strategy, with its options checked."""
         return [strategy(name, **self.variant_config.get(name, {})) for name in self.variants]
 
 
 @attrs.frozen(kw_only=True)
 class Generalization:
+    """The options of the `generalization` pillar."""
+
     target_task: Task | None = None
 
 
 @attrs.frozen(kw_only=True)
+class Even:
+    """The options of the `even` selector."""
+
+    even_sparsity: float = attrs.field(validator=is_fraction)
+    """The fraction of each kind that is removed."""
+    protect_layers: tuple[int, ...] = ()
+    even_neurons: bool = True
+    even_heads: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class ScaleHeads:
+    """The options of `scale_heads`."""
+
+    heads: tuple[str, ...] = ()
+    """Names such as A9.9. By default, the circuit's `top` strongest heads."""
+    top: int = attrs.field(default=3, validator=at_least(1))
+    factor: float = 0.0
+
+
+@attrs.frozen(kw_only=True)
 class Prune:
+    """The options of the `prune` application."""
+
     unsupported = ("release_original", "inplace", "dry_run")
 
     sparsity: float | None = attrs.field(default=None, validator=is_fraction)
@@ -167,6 +249,11 @@ class Prune:
     protect_layers: tuple[int, ...] = ()
     even_neurons: bool = True
     even_heads: bool = False
+    selector: str | None = attrs.field(
+        default=None, validator=attrs.validators.optional(is_offered(Selector))
+    )
+    """Another rule for what stays, in place of `even` with the options above."""
+    selector_options: dict[str, Any] = attrs.Factory(dict)
     repair: Literal["least-squares", "none"] = "least-squares"
     text: Path | None = None
     """General text to repair on. By default, the prose that comes with CircuitKit."""

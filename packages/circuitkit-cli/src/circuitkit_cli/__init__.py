@@ -1,8 +1,67 @@
-"""The `circuitkit` command. Commands import torch only once their input has been checked."""
+"""The `circuitkit` command. Its subcommands are offered through the same hook as anyone else's."""
 
-from circuitkit import Renderer, hookimpl
+from circuitkit import Command, hookimpl
 
 
 @hookimpl
-def circuitkit_renderers() -> list[Renderer]:
-    return [Renderer("html", "circuitkit_cli.page:render", summary="One page that works offline")]
+def circuitkit_commands() -> list[Command]:
+    """Offer the built-in commands. Each imports torch only once its input has been checked."""
+    home = "circuitkit_cli.commands"
+    return [
+        Command(
+            "discover",
+            f"{home}.discover:discover",
+            summary="Find a circuit, from a config file, flags, or both",
+            shares_rows=True,
+        ),
+        Command(
+            "discover-yaml",
+            f"{home}.discover:discover",
+            summary="The same as discover",
+            shares_rows=True,
+        ),
+        Command(
+            "evaluate",
+            f"{home}.evaluate:evaluate",
+            summary="Say how faithful a circuit is, on unseen rows",
+            shares_rows=True,
+        ),
+        Command(
+            "report",
+            f"{home}.evaluate:report",
+            summary="Draw a circuit and its evaluation as one page",
+        ),
+        Command("convert", f"{home}.evaluate:convert", summary="Write a circuit in another format"),
+        Command(
+            "run",
+            f"{home}.run:run",
+            summary="Run a pipeline: discover, evaluate, prune and export",
+            shares_rows=True,
+        ),
+        Command(
+            "prune",
+            f"{home}.run:prune",
+            summary="Remove a circuit's weakest components, and write a checkpoint",
+        ),
+        Command(
+            "compare", f"{home}.compare:compare", summary="Tabulate algorithms on tasks and models"
+        ),
+        Command(
+            "transfer",
+            f"{home}.transfer:transfer",
+            summary="Learn to predict one model's circuits from another's",
+        ),
+        Command(
+            "apply-alignment",
+            f"{home}.transfer:apply_alignment",
+            summary="Predict a circuit with a stored alignment",
+        ),
+        Command("data", f"{home}.data:data", summary="Look at a task's data"),
+        Command("inspect", f"{home}.inspect:inspect", summary="Show a stored circuit"),
+        Command(
+            "validate-config",
+            f"{home}.inspect:validate_config",
+            summary="Check a YAML file without loading a model",
+        ),
+        Command("plugins", f"{home}.inspect:plugins", summary="List what is installed"),
+    ]

@@ -1,8 +1,9 @@
 """What the terminal shows: progress and notes on stderr, results on stdout."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import (
@@ -31,13 +32,14 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: str = "") -> None:
+    """Print a line, exactly as it is."""
     console().print(text, soft_wrap=True)
 
 
 def table(
     header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[str] = ()
 ) -> None:
-    """`numbers` names the columns that are set flush right."""
+    """Print a table. `numbers` names the columns that are set flush right."""
     grid = Table(box=None, pad_edge=False)
     for name in header:
         grid.add_column(name, justify="right" if name in numbers else "left", overflow="fold")
@@ -58,7 +60,7 @@ class _TerminalMonitor(Monitor):
         self.stages: dict[str, TaskID] = {}
 
     def show(self, text: str) -> None:
-        self.bars.console.print(f"Note: {text}", soft_wrap=True)
+        self.bars.console.print(f"Note: {in_flags(text)}", soft_wrap=True)
 
     def progress(self, stage: str, fraction: float) -> None:
         super().progress(stage, fraction)
@@ -69,6 +71,7 @@ class _TerminalMonitor(Monitor):
 
 @contextlib.contextmanager
 def monitored() -> Iterator[Monitor]:
+    """Set the process up for a long job, and give a monitor that draws progress bars."""
     reuse_freed_memory()
     exit_on_termination()
     if launched_rank():
@@ -85,23 +88,15 @@ def monitored() -> Iterator[Monitor]:
     )
     with bars:
         starting = bars.add_task("Starting", total=None)
-        import_quickly("circuitkit.loading")
+        import_quickly("circuitkit.workflow.workbench")
         bars.remove_task(starting)
         yield _TerminalMonitor(bars)
 
 
-def describe_performance(result: dict[str, Any]) -> str:
-    parts = [f"{result['metric']} {result['clean']:.3f}"]
-    if result["corrupted"] is not None:
-        parts[0] += f" (corrupted {result['corrupted']:.3f})"
-    if result["accuracy"] is not None:
-        parts.append(f"answer beats foil {result['accuracy']:.0%}")
-    parts.append(f"answer on top {result['top_1']:.0%}")
-    parts.append(f"answer probability {result['answer_probability']:.3g}")
-    return f"Model: {', '.join(parts)}" + ("; no signal" if result["problem"] else "")
-
-
 def show_circuit(circuit: "Circuit", top: int = 10) -> None:
+    """Print a circuit's origin, its size and its strongest components."""
+    from circuitkit.workflow.report import describe_performance
+
     origin, graph = circuit.provenance, circuit.graph
     details = f", {len(origin.lines):,} rows, {origin.precision}" if origin.lines else ""
     say(
@@ -116,7 +111,7 @@ def show_circuit(circuit: "Circuit", top: int = 10) -> None:
     say(
         f"Kept {kept:,} of {graph.size:,} {graph.noun} "
         f"({circuit.selection})"
-        + (f"; {connected:,} remain without dead ends" if graph.level == "edge" else "")
+        + (f"; {connected:,} remain without dead ends" if connected < kept else "")
         + "\n"
     )
     table(
@@ -127,6 +122,9 @@ def show_circuit(circuit: "Circuit", top: int = 10) -> None:
 
 
 def show_report(report: "Report") -> None:
+    """Print an evaluation's findings."""
+    from circuitkit.workflow.report import describe_performance
+
     rows = {True: "unseen rows", False: "rows that discovery saw", None: "rows"}[report["held_out"]]
     say(
         f"Evaluated on {report['num_examples']:,} {rows} of {report['task']}, in "
@@ -140,6 +138,17 @@ def show_report(report: "Report") -> None:
 
 
 def show_lines(lines: dict[str, str]) -> None:
+    """Print labelled lines, with their texts aligned."""
     width = max(map(len, lines), default=0)
     for label, text in lines.items():
         say(f"{label:<{width}}  {text}")
+
+
+def in_flags(message: str) -> str:
+    """Reword the Python arguments in a message, such as `device_map='auto'`, as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        value = "" if match[2] in ("", "True") else " " + match[2].strip("'")
+        return f"--{match[1].replace('_', '-')}{value}"
+
+    return re.sub(r"`(model|task|device_map|allow_other_weights)=([^`]*)`", flag, message)

@@ -24,8 +24,11 @@ def exit_on_termination() -> None:
 
 
 def import_quickly(module: str) -> None:
-    """torch and transformers make a million objects that last as long as the process. Looking for
-    garbage among them, then and at exit, would take over a second."""
+    """Import torch and transformers with the garbage collector off.
+
+    They make a million objects that last as long as the process. Looking for garbage among them,
+    then and at exit, would take over a second.
+    """
     if "torch" not in sys.modules:
         gc.disable()
         importlib.import_module(module)

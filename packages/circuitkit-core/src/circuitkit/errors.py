@@ -19,7 +19,7 @@ class InputError(ValueError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The nearest known name or, when none is near, all of them."""
+    """Word a hint that has the nearest known name or, when none is near, all of them."""
     choices = sorted(known)
     if nearest := get_close_matches(name.lower(), choices, n=1):
         return f"did you mean '{nearest[0]}'?"
@@ -27,11 +27,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to what fits in one of ours."""
+    """Cut another library's error down to what fits in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """By name and wording: this module imports no torch, and some allocators have no own class."""
+    """Say whether memory ran out. It goes by wording, as some allocators have no error class."""
     worded = any(text in str(error).lower() for text in OUT_OF_MEMORY)
     return worded or type(error).__name__.endswith("MemoryError")
+
+
+class Unusable(Exception):
+    """A row that cannot be used. The message completes "3 rows with ..."."""

@@ -23,10 +23,11 @@ class Monitor:
                 self.show(text)
 
     def show(self, text: str) -> None:
+        """Put one line before the user. By default it goes to the `circuitkit` logger."""
         logger.warning(text)
 
     def progress(self, stage: str, fraction: float) -> None:
-        """Called as `stage` goes from 0 to 1. Says once how long a long one will take."""
+        """Hear how far `stage` has got from 0 to 1, and say once how long a long one takes."""
         start, began_at = self._started.setdefault(stage, (time.monotonic(), fraction))
         elapsed = time.monotonic() - start
         if elapsed > 10 and fraction > began_at:

@@ -28,11 +28,14 @@ PATIENCE = datetime.timedelta(days=7)
 
 @attrs.frozen
 class Processes:
+    """The processes that share a job, and this one's number among them."""
+
     rank: int = 0
     count: int = 1
     group: Any = None
 
     def sum(self, values: "Tensor") -> "Tensor":
+        """Return the sum of every process's values."""
         if self.count > 1:
             from torch import distributed
 
@@ -40,11 +43,11 @@ class Processes:
         return values
 
     def first(self, values: "Tensor") -> "Tensor":
-        """The first process's, since work that each does whole may round differently."""
+        """Return the first process's values, as work that each does whole may round differently."""
         return self.sum(values.new_zeros(values.shape) if self.rank else values).to(values.device)
 
     def all(self, holds: bool) -> bool:
-        """Whether it holds in every process. Each waits here for the others."""
+        """Say whether something holds in every process. Each waits here for the others."""
         if self.count == 1:
             return holds
         import torch
@@ -52,6 +55,7 @@ class Processes:
         return int(self.sum(torch.tensor([int(holds)]))) == self.count
 
     def check_same(self, inputs: str) -> None:
+        """Refuse to go on unless every process gives the same text."""
         import torch
 
         digest = torch.tensor(list(hashlib.sha256(inputs.encode()).digest()))
@@ -67,17 +71,17 @@ _current = ContextVar("processes", default=_ALONE)
 
 
 def processes() -> Processes:
-    """Those that share the present job: this one alone, except within `sharded`."""
+    """Return those that share the present job: this one alone, except within `sharded`."""
     return _current.get()
 
 
 def launched_rank() -> int | None:
-    """This process's number, if torchrun started it."""
+    """Return this process's number, if torchrun started it."""
     return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def on_this_machine() -> tuple[int, int]:
-    """This process's number among those here that share the job, and how many they are."""
+    """Return this process's number among those here that share the job, and their count."""
     if processes().count == 1:
         return 0, 1
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -119,11 +123,12 @@ def sharded() -> contextlib.AbstractContextManager[None]:
 
 
 def alone() -> contextlib.AbstractContextManager[None]:
+    """Work as if no other process shared the job, within the block."""
     return _among(_ALONE)
 
 
 def first_process_only(work: Callable[P, None]) -> Callable[P, None]:
-    """The first process does it alone, and the others wait until it is done."""
+    """Make a function run in the first process alone, while the others wait for it."""
 
     @functools.wraps(work)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:

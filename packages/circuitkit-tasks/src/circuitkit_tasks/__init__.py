@@ -1,6 +1,6 @@
 """The built-in sources, metrics, strategies and tasks, listed without importing torch."""
 
-from circuitkit import Corruption, Metric, NamedTask, Source, hookimpl
+from circuitkit import Corruption, Metric, NamedTask, Preparer, Source, TaskReader, hookimpl
 from circuitkit_tasks import options
 from circuitkit_tasks.sources.hub import HubOptions
 from circuitkit_tasks.sources.text_file import FileOptions
@@ -8,6 +8,7 @@ from circuitkit_tasks.sources.text_file import FileOptions
 
 @hookimpl
 def circuitkit_sources() -> list[Source]:
+    """Offer the built-in sources."""
     home = "circuitkit_tasks.sources"
     return [
         Source(
@@ -29,7 +30,29 @@ def circuitkit_sources() -> list[Source]:
 
 
 @hookimpl
+def circuitkit_task_readers() -> list[TaskReader]:
+    """Offer the reader of YAML task files."""
+    target = "circuitkit_tasks.task_files.reader:read_task"
+    return [TaskReader("yaml", target, summary="A source and a schema", aliases=("yml",))]
+
+
+@hookimpl
+def circuitkit_preparers() -> list[Preparer]:
+    """Offer the preparer that every built-in task uses."""
+    home = "circuitkit_tasks.preparation"
+    return [
+        Preparer(
+            "standard",
+            f"{home}.prepare:prepare",
+            summary="Sample, corrupt, and choose missing foils",
+            encoder=f"{home}.prompting:encoder_for",
+        )
+    ]
+
+
+@hookimpl
 def circuitkit_metrics() -> list[Metric]:
+    """Offer the built-in metrics."""
     home = "circuitkit_tasks.metrics"
     return [
         Metric("logit_diff", f"{home}:logit_diff", summary="The answer's logit minus the foil's"),
@@ -60,6 +83,7 @@ def circuitkit_metrics() -> list[Metric]:
 
 @hookimpl
 def circuitkit_corruptions() -> list[Corruption]:
+    """Offer the built-in corruption strategies."""
     home = "circuitkit_tasks.corruptions"
     return [
         Corruption(
@@ -127,6 +151,7 @@ FROM_HUB = {
 
 @hookimpl
 def circuitkit_tasks() -> list[NamedTask]:
+    """Offer the built-in tasks."""
     home = "circuitkit_tasks.generated"
     return [
         NamedTask(

@@ -12,9 +12,10 @@ from typing import Any
 
 import attrs
 
-from circuitkit import Context, InputError, Request, Row, Strategy, Task, multiple_choice
+from circuitkit import Context, InputError, Request, Row, Strategy, Task
 from circuitkit_tasks.options import FromHub, Glue, Mmlu, Wmdp
 from circuitkit_tasks.sources import hub
+from circuitkit_tasks.task_files.choices import multiple_choice
 
 Cells = Mapping[str, Any]
 UNUSABLE = Row("", "")
@@ -71,6 +72,7 @@ LETTER_REPLY = {"reply_prefix": "Answer:"}
 
 
 def mmlu(options: Mmlu) -> Task:
+    """Return the MMLU task."""
     columns, configs = "question choices answer subject", options.subjects or ["all"]
     rows = _Split(
         options.dataset_id or "cais/mmlu",
@@ -84,6 +86,7 @@ def mmlu(options: Mmlu) -> Task:
 
 
 def wmdp(options: Wmdp) -> Task:
+    """Return the WMDP task."""
     rows = _Split(
         options.dataset_id or "cais/wmdp",
         options.configs,
@@ -112,14 +115,18 @@ def _arc(name: str, config: str, options: FromHub) -> Task:
 
 
 def arc_easy(options: FromHub) -> Task:
+    """Return the ARC-Easy task."""
     return _arc("arc_easy", "ARC-Easy", options)
 
 
 def arc_challenge(options: FromHub) -> Task:
+    """Return the ARC-Challenge task."""
     return _arc("arc_challenge", "ARC-Challenge", options)
 
 
 def truthfulqa(options: FromHub) -> Task:
+    """Return the TruthfulQA task."""
+
     def build(cells: Cells) -> Row:
         """The data set lists the true answer first, so the options are shuffled."""
         choices, labels = cells["mc1_targets"]["choices"], cells["mc1_targets"]["labels"]
@@ -155,6 +162,8 @@ def _winogrande(
 
 
 def winogrande(options: FromHub) -> Task:
+    """Return WinoGrande, scored on the rest of the sentence."""
+
     def build(cells: Cells, fillers: list[str], correct: int) -> Row:
         before, _, after = cells["sentence"].partition("_")
         return Row(before + fillers[correct], after, before + fillers[1 - correct])
@@ -163,6 +172,8 @@ def winogrande(options: FromHub) -> Task:
 
 
 def winogrande_mc(options: FromHub) -> Task:
+    """Return WinoGrande, posed as a choice of letters."""
+
     def build(cells: Cells, fillers: list[str], correct: int) -> Row:
         return _question(f"{cells['sentence']} What does the blank stand for?", fillers, correct)
 
@@ -174,6 +185,8 @@ OTHER_LABEL: dict[str, Any] = {"paired": False, "corruption": Strategy("resample
 
 
 def boolq(options: FromHub) -> Task:
+    """Return the BoolQ task."""
+
     def build(cells: Cells) -> Row:
         answer = {"true": " Yes", "false": " No"}[cells["answer"]]
         return Row(
@@ -211,6 +224,7 @@ GLUE = {
 
 
 def glue(options: Glue) -> Task:
+    """Return the chosen GLUE task."""
     template, answers = GLUE[options.glue_task]
     # A copy without class names has their indices, in this order.
     answers = answers | dict(zip("01", answers.values(), strict=True))
@@ -269,6 +283,7 @@ def _last_step(cells: Cells) -> Row:
 
 
 def gsm8k(options: FromHub) -> Task:
+    """Return the GSM8K task."""
     rows = _Split(
         options.dataset_id or "openai/gsm8k", ["main"], "train", "question answer", _last_step
     )

@@ -9,6 +9,8 @@ from circuitkit import at_least
 
 @attrs.frozen(kw_only=True)
 class EntitySwap:
+    """The options of `entity_swap`."""
+
     unsupported = ("nlp",)
 
     entity_types: tuple[str, ...] = ()
@@ -20,6 +22,8 @@ class EntitySwap:
 
 @attrs.frozen(kw_only=True)
 class TokenSwap:
+    """The options of `token_swap`."""
+
     unsupported = ("nlp", "tokenizer")
 
     pos_tags: tuple[str, ...] = ()
@@ -30,11 +34,15 @@ class TokenSwap:
 
 @attrs.frozen(kw_only=True)
 class RoleSwap:
+    """The options of `role_swap`."""
+
     unsupported = ("nlp",)
 
 
 @attrs.frozen(kw_only=True)
 class Paraphrase:
+    """The options of `paraphrase`."""
+
     mode: Literal["semantic", "surface"] = "semantic"
     model_name: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     cache_dir: str | None = None
@@ -44,6 +52,8 @@ class Paraphrase:
 
 @attrs.frozen(kw_only=True)
 class Distractor:
+    """The options of `distractor`."""
+
     position: Literal["after", "before"] = "after"
     distractor_source: Literal["task", "corpus"] = "task"
     corpus: tuple[str, ...] = ()
@@ -52,23 +62,31 @@ class Distractor:
 
 @attrs.frozen(kw_only=True)
 class Ioi:
+    """The options of `ioi`."""
+
     counterfactual: Literal["flip", "random_names"] = "flip"
 
 
 @attrs.frozen(kw_only=True)
 class FromHub:
+    """The options of every task that is built on a hub data set."""
+
     dataset_id: str | None = None
     """A mirror or a local folder with the same layout."""
 
 
 @attrs.frozen(kw_only=True)
 class Mmlu(FromHub):
+    """The options of `mmlu`."""
+
     subjects: tuple[str, ...] = ()
     samples_per_subject: int | None = attrs.field(default=None, validator=at_least(1))
 
 
 @attrs.frozen(kw_only=True)
 class Wmdp(FromHub):
+    """The options of `wmdp`."""
+
     configs: tuple[Literal["wmdp-bio", "wmdp-chem", "wmdp-cyber"], ...] = (
         "wmdp-bio",
         "wmdp-chem",
@@ -78,4 +96,6 @@ class Wmdp(FromHub):
 
 @attrs.frozen(kw_only=True)
 class Glue(FromHub):
+    """The options of `glue`."""
+
     glue_task: Literal["sst2", "mrpc", "qqp", "rte", "cola"] = "sst2"

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from circuitkit import Batch, Experiment, Graph, Scores, divergence
+from circuitkit_algos.levels.wiring import EdgeGraph
 from circuitkit_algos.options import Acdc
 
 
 def visiting_order(graph: Graph) -> list[tuple[int | None, range]]:
-    """For each destination, last first: its node, and its incoming edges, latest source first."""
+    """Yield for each destination, last first, its node and its edges, latest source first."""
     backwards = range(graph.size)[::-1]
-    if graph.level == "node":
+    if not isinstance(graph, EdgeGraph):
         return [(None, backwards[start : start + 32]) for start in range(0, graph.size, 32)]
     bounds = pairwise([0, *graph.wiring.sum(1).flip(0).cumsum(0).tolist()])
     nodes = graph.node_of_destination.flip(0).tolist()
@@ -30,7 +31,7 @@ class Distance:
 
     def __init__(self, experiment: Experiment, kind: str) -> None:
         runs = experiment.every(lambda batch: (batch, batch.readout(batch.clean.hidden).logits()))
-        self.runs, self.kind = [run for _, run in runs], kind
+        self.experiment, self.runs, self.kind = experiment, [run for _, run in runs], kind
 
     def _distances(self, logits: Tensor, wanted: Tensor) -> Tensor:
         """-> [mask, read]"""
@@ -44,8 +45,9 @@ class Distance:
         return torch.cat([self._distances(batch.readout(h).logits(), wanted) for h in parts])
 
     def __call__(self, masks: Tensor) -> list[float]:
+        """Return how far each mask's circuit is from the whole model, as a mean over the rows."""
         parts = [
-            batch.experiment.patiently(partial(self._on, batch, wanted, masks), batch)
+            self.experiment.patiently(partial(self._on, batch, wanted, masks), batch)
             for batch, wanted in self.runs
         ]
         return torch.cat(parts, 1).mean(1).tolist()
@@ -82,7 +84,7 @@ def advance(search: Search, edges: range, distance: Distance, threshold: float, 
 
 @torch.no_grad()
 def acdc(experiment: Experiment, options: Acdc) -> Scores:
-    """A score's whole part counts the thresholds survived. Its fraction ranks by cost."""
+    """Score each component by the thresholds that it survives, plus a fraction for its cost."""
     graph = experiment.graph
     distance, order = Distance(experiment, options.faithfulness_target), visiting_order(graph)
     thresholds = options.thresholds
@@ -94,7 +96,7 @@ def acdc(experiment: Experiment, options: Acdc) -> Scores:
     for number, (search, threshold) in enumerate(zip(searches, thresholds, strict=True)):
         for node, edges in order[search.destinations_done :]:
             # No edge into a node with no path to the logits can change them.
-            if node is None or graph.reaching_logits(search.kept)[node]:
+            if not isinstance(graph, EdgeGraph) or graph.reaching_logits(search.kept)[node]:
                 advance(search, edges, distance, threshold, options.speculation)
             else:
                 search.kept[edges] = False

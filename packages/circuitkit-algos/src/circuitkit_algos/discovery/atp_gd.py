@@ -8,27 +8,29 @@ import torch
 from torch import Tensor
 
 from circuitkit import Batch, Experiment, InputError, Point
+from circuitkit.graph.nodes import layer_of
 
 
 def atp_gd(experiment: Experiment, options: object) -> Tensor:
+    """Score by attribution patching, with each layer's gradient dropped in turn."""
     if (layers := experiment.graph.shape.layers) < 2:
         raise InputError("atp-gd needs a model with two or more layers; use eap")
 
     graph = experiment.graph
-    layer_of = ((graph.site_of_source[graph.source_of] - 1) // 2).to(experiment.model.device)
+    layers_of = graph.nodes.layer[graph.node_of].to(experiment.model.device)
 
     def total(batch: Batch) -> Tensor:
-        scores, dropped = torch.zeros_like(layer_of, dtype=torch.float), [0]
+        scores, dropped = torch.zeros_like(layers_of, dtype=torch.float), [0]
 
         def gate(site: int, value: Tensor) -> Tensor:
             if site:
-                value.register_hook(lambda gradient: gradient * ((site - 1) // 2 != dropped[0]))
+                value.register_hook(lambda gradient: gradient * (layer_of(site) != dropped[0]))
             return value.view_as(value)
 
         run = batch.differentiable(Point(edit=gate))
         for layer in batch.steps(range(layers)):
             dropped[0] = layer
-            scores += run.attribution(batch.by_example).abs().sum(0) * (layer_of != layer)
+            scores += run.attribution(batch.by_example).abs().sum(0) * (layers_of != layer)
         return scores / (layers - 1)
 
     return experiment.mean(total)

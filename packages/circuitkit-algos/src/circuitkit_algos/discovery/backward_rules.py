@@ -12,10 +12,12 @@ from circuitkit_algos.options import Gim, Relp
 
 
 def differentiated_as(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Return `value`, with the gradient of `surrogate`."""
     return value.detach() + (surrogate - surrogate.detach())
 
 
 def damped(value: Tensor, factor: float) -> Tensor:
+    """Return `value`, with its gradient scaled by `factor`."""
     return differentiated_as(value, factor * value)
 
 
@@ -27,14 +29,18 @@ class _Linearised(Overrides):
 
 
 class RelpRules(_Linearised):
+    """The backward rules of relevance patching."""
+
     def __init__(self, options: Relp) -> None:
         self.options = options
 
     def activation(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """Differentiate it as a line through the origin."""
         slope = torch.where(inputs == 0, 0, outputs / inputs).detach()
         return differentiated_as(outputs, inputs * slope)
 
     def attention(self, attention: Attention) -> Tensor:
+        """Treat the pattern as a constant, if the attention rule is on."""
         if not self.options.attention_rule:
             return attention.fused()
         pattern = attention.scores(attention.query, attention.key).softmax(-1)
@@ -42,10 +48,13 @@ class RelpRules(_Linearised):
 
 
 class GimRules(_Linearised):
+    """The backward rules of GIM."""
+
     def __init__(self, options: Gim) -> None:
         self.temperature = options.temperature
 
     def attention(self, attention: Attention) -> Tensor:
+        """Soften the softmax's gradient, and share it among query, key and value."""
         scores = attention.scores(damped(attention.query, 0.25), damped(attention.key, 0.25))
         # The Jacobian is that of a softmax at this temperature, with no further factor.
         softened = self.temperature * (scores / self.temperature).softmax(-1)
@@ -55,8 +64,10 @@ class GimRules(_Linearised):
 
 
 def relp(experiment: Experiment, options: Relp) -> Tensor:
+    """Score by attribution patching under `RelpRules`."""
     return experiment.mean(lambda batch: batch.attribution([Point(overrides=RelpRules(options))]))
 
 
 def gim(experiment: Experiment, options: Gim) -> Tensor:
+    """Score by attribution patching under `GimRules`."""
     return experiment.mean(lambda batch: batch.attribution([Point(overrides=GimRules(options))]))

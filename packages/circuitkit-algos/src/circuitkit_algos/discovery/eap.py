@@ -12,6 +12,7 @@ from circuitkit_algos.options import Integration
 
 
 def eap(experiment: Experiment, options: object) -> Tensor:
+    """Score each component by its Δ times the gradient on the clean run."""
     return experiment.mean(lambda batch: batch.attribution([Point(alpha=1)]))
 
 
@@ -27,9 +28,9 @@ def eap_clean_corrupted(experiment: Experiment, options: object) -> Tensor:
 
 
 def eap_ig_activations(experiment: Experiment, options: Integration) -> Tensor:
-    """Each site is moved from its ablated to its clean value, and scored on its own path."""
+    """Move each site from its ablated to its clean value, and score it on its own path."""
     graph = experiment.graph
-    site_of = graph.site_of_source[graph.source_of].to(experiment.model.device)
+    site_of = graph.nodes.site[graph.node_of].to(experiment.model.device)
     sites = int(site_of.max()) + 1
 
     def total(batch: Batch) -> Tensor:

@@ -14,11 +14,12 @@ from circuitkit_algos.options import GradPath
 
 
 def starting_from(embedding: Tensor) -> Point:
+    """Return the point whose pass starts from this embedding."""
     return Point(edit=lambda site, value: value if site else embedding)
 
 
 def path(batch: Batch, options: GradPath) -> Iterator[Tensor]:
-    """[1, token, d_model] embeddings, from the first step on."""
+    """Yield the path's [1, token, d_model] embeddings, from the first step on."""
     unembed, (example_of, examples) = batch.model.unembedding, batch.by_example
     goal = (
         batch.corrupted.output
@@ -41,6 +42,8 @@ def path(batch: Batch, options: GradPath) -> Iterator[Tensor]:
 
 
 def eap_gp(experiment: Experiment, options: GradPath) -> Tensor:
+    """Score by the mean gradient along a path that the gradient itself lays out."""
+
     def total(batch: Batch) -> Tensor:
         return batch.attribution([starting_from(point) for point in path(batch, options)])
 

@@ -10,6 +10,7 @@ AT_ONCE = 16
 
 @torch.no_grad()
 def eap_exact(experiment: Experiment, options: object) -> Tensor:
+    """Score each component by ablating it alone and running the model."""
     size, count = experiment.graph.size, len(experiment.examples)
     # Progress is kept for each example, since a resumed run may batch them differently.
     done, scores = experiment.checkpoint.load(

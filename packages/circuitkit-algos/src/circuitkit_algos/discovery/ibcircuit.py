@@ -4,10 +4,12 @@ A gate λ passes that share of an activation, and fills the rest with noise of t
 and spread. Training trades the output's divergence against the information that gets through.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment, InputError, divergence
+from circuitkit import Batch, Experiment, InputError, UnitSpace, divergence
 from circuitkit_algos.options import Ibcircuit
 
 LEAST_DEVIATION = 1e-4
@@ -37,29 +39,35 @@ def _averaging(batch: Batch) -> tuple[Tensor, Tensor]:
 
 @torch.enable_grad()
 def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
-    graph, device, count = experiment.graph, experiment.model.device, len(experiment.examples)
+    """Score each component by the gate that it learns under an information bottleneck."""
+    graph, device, count = (
+        cast(UnitSpace, experiment.graph),
+        experiment.model.device,
+        len(experiment.examples),
+    )
     if count < 2:
         raise InputError("ibcircuit needs two or more rows, to know how activations vary")
     if (experiment.batch_size or count) < count:
         experiment.monitor.note(
             "ibcircuit needs its rows in one pass; lower sample_size to save memory."
         )
-    batch = experiment.but(everywhere=True).batch(range(count))
+    experiment = experiment.but(everywhere=True)
+    batch = experiment.batch(range(count))
     (group, averaging), (example_of, _) = _averaging(batch), batch.by_example
     gated = graph.in_scope(options.scope).to(device)
-    gated_sites = [bool(part.any()) for part in gated.split(graph.group_sizes)]
+    gated_sites = [bool(part.any()) for part in gated.split(graph.units_per_site)]
     draws = torch.Generator(device).manual_seed(experiment.seed)
     gates = (
         5 + 0.01 * torch.randn(count, graph.size, generator=draws, device=device)
     ).requires_grad_()
     optimizer = torch.optim.Adam([gates], options.learning_rate)
-    clean = batch.experiment.patiently(lambda: batch.readout(batch.clean.hidden), batch)
+    clean = experiment.patiently(lambda: batch.readout(batch.clean.hidden), batch)
     wanted, costs = clean.logits(), []
 
     def bottleneck(site: int, value: Tensor) -> Tensor:
         if not gated_sites[site]:
             return value
-        gate = gates.split(graph.group_sizes, 1)[site][example_of, :, None]
+        gate = gates.split(graph.units_per_site, 1)[site][example_of, :, None]
         live = value[0].unflatten(1, (gate.shape[1], -1))
         mean = (averaging @ value[0].detach())[group]
         spread = (
@@ -94,7 +102,7 @@ def ibcircuit(experiment: Experiment, options: Ibcircuit) -> Tensor:
         return torch.autograd.grad(loss, gates)[0]
 
     for step in range(done, options.num_epochs):
-        gates.grad = batch.experiment.patiently(gradient, batch)
+        gates.grad = experiment.patiently(gradient, batch)
         optimizer.step()
         state = {
             "gates": gates.detach(),

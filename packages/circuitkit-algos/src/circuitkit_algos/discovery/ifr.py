@@ -4,34 +4,58 @@ An edge's score is its source's share of the destination's input, by L1 proximit
 pairs, answers or metric.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment, Graph, Scores
+from circuitkit import Batch, Experiment, Scores
+from circuitkit_algos.levels.edge_scores import source_outputs
+from circuitkit_algos.levels.wiring import EdgeGraph
+
+
+def _node_outputs(batch: Batch) -> Tensor:
+    """[source, token, d_model] What each node adds to the stream on the clean run.
+
+    A post-norm is shared out among its heads at the scale that it has there.
+    """
+    values, blocks = batch.clean.activations, batch.model.blocks
+    sources = source_outputs(blocks, values)
+    sources[0] -= batch.model.position_embedding(batch.plan.packing.positions)
+    for block, own in zip(blocks, sources[1:].unflatten(0, (len(blocks), -1)), strict=True):
+        if norm := block.heads_post_norm:
+            summed = block.w_o.project(values[block.heads_site])
+            own[:-1] = norm.push(own[:-1], summed, frozen=True)
+    return sources
 
 
 @torch.no_grad()
 def _shares(batch: Batch) -> Tensor:
     """[edge] Means over each example's positions, summed over the examples."""
-    sources, streams = batch.source_outputs(), batch.clean_streams
+    sources, streams = _node_outputs(batch), batch.clean_streams
     example_of, _ = batch.by_example
     weights, groups = 1 / example_of.bincount()[example_of], []
-    for group, (destinations, reach) in enumerate(batch.graph.fan_in):
-        stream = streams[group - (batch.graph.shape.parallel and group % 2)]
-        distance = torch.cdist(stream[:, None], sources[:reach].transpose(0, 1), p=1)[:, 0]
+    for number, group in enumerate(cast(EdgeGraph, batch.graph).groups):
+        # Group n reads the stream after site n, but a parallel block's MLP reads the one before.
+        stream = streams[number - (batch.graph.shape.parallel and number % 2)]
+        distance = torch.cdist(stream[:, None], sources[: group.sources].transpose(0, 1), p=1)[:, 0]
         proximity = (stream.abs().sum(1, keepdim=True) - distance).clamp_min(0)
         # Where no source is near, they share alike.
         proximity += proximity.sum(1, keepdim=True) == 0
-        groups.append((weights @ (proximity / proximity.sum(1, keepdim=True))).repeat(destinations))
+        shares = weights @ (proximity / proximity.sum(1, keepdim=True))
+        groups.append(shares.repeat(group.destinations))
     return torch.cat(groups)
 
 
-def greedy_priority(graph: Graph, shares: Tensor) -> Tensor:
-    """[edge] Shares compare only within a destination, so edges are taken from the logits back:
-    always the best edge into a node that is already in."""
+def greedy_priority(graph: EdgeGraph, shares: Tensor) -> Tensor:
+    """Return the [edge] priority in which a circuit grows from the logits back.
+
+    Shares compare only within a destination, so the next is always the best edge into a node that
+    is already in.
+    """
     order = shares.argsort(descending=True, stable=True)
-    into, out_of = graph.node_of_destination[graph.destination_of[order]], graph.source_of[order]
-    reached = torch.arange(len(graph.sources) + 1) == len(graph.sources)
+    into, out_of = graph.node_of_destination[graph.destination_of[order]], graph.node_of[order]
+    reached = torch.arange(len(graph.nodes.names) + 1) == len(graph.nodes.names)
     taken = []
     while len(order):
         # Each round takes the open edges, best first, as far as one that brings in a new node.
@@ -43,9 +67,9 @@ def greedy_priority(graph: Graph, shares: Tensor) -> Tensor:
     return (graph.size - torch.cat(taken).argsort()).float()
 
 
-def _flow(graph: Graph, shares: Tensor) -> Tensor:
+def _flow(graph: EdgeGraph, shares: Tensor) -> Tensor:
     """[source] How much of a unit flow back from the logits passes through each node."""
-    flow = torch.zeros(len(graph.sources) + 1)
+    flow = torch.zeros(len(graph.nodes.names) + 1)
     flow[-1] = 1
     inputs = graph.node_of_destination.bincount()
     for row, node in reversed(
@@ -56,8 +80,9 @@ def _flow(graph: Graph, shares: Tensor) -> Tensor:
 
 
 def eap_ifr(experiment: Experiment, options: object) -> Scores:
+    """Score each edge by its share of its destination's input, and a node by the flow in it."""
     edges = experiment.but(level="edge", everywhere=True)
-    shares = edges.mean(_shares)
+    graph, shares = cast(EdgeGraph, edges.graph), edges.mean(_shares)
     if experiment.level == "node":
-        return Scores(_flow(edges.graph, shares))
-    return Scores(shares, priority=greedy_priority(edges.graph, shares))
+        return Scores(_flow(graph, shares))
+    return Scores(shares, priority=greedy_priority(graph, shares))

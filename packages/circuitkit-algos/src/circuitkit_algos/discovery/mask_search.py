@@ -11,7 +11,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment, Point, share
+from circuitkit import Batch, Experiment, Point
+from circuitkit.graph.selectors import floor_fraction
 from circuitkit_algos.discovery.soft_top_k import soft_top_k, train
 from circuitkit_algos.options import Integration, MaskSearch
 from circuitkit_algos.pillars.curve import FRACTIONS, area
@@ -42,7 +43,7 @@ RECIPES = {
 def judged_sizes(count: int) -> tuple[Tensor, Tensor]:
     """MIB's sizes at which a ranking matters, and the weight of each in its area."""
     sizes, weights = (
-        torch.tensor([share(f, count) for f in FRACTIONS]),
+        torch.tensor([floor_fraction(f, count) for f in FRACTIONS]),
         area(torch.eye(len(FRACTIONS))),
     )
     matters = (sizes > 1) & (sizes < count)
@@ -132,6 +133,7 @@ class _Swaps:
 
 
 def mask_search(experiment: Experiment, options: MaskSearch) -> Tensor:
+    """Start from attribution scores, and train the ranking on the circuits that it makes."""
     faithful, count = options.objective == "faithful", experiment.graph.size
     scores = _train(experiment, _start(experiment, faithful), options).cpu()
     ranks = scores.argsort(descending=True).argsort()

@@ -9,6 +9,7 @@ from circuitkit_algos.options import Mattr
 
 
 def mattr(experiment: Experiment, options: Mattr) -> Tensor:
+    """Learn one ranking whose top k is a good circuit for every k."""
     size, device = experiment.graph.size, experiment.model.device
     steps = options.steps or (500 if experiment.level == "node" else 5000)
     scores = torch.zeros(size, device=device, requires_grad=True)

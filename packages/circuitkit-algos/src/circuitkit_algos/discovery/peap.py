@@ -18,7 +18,7 @@ MOST_POSITIONS = 40
 
 
 def spans_of(example: Example, by_token: bool) -> list[int]:
-    """Each token's column: its position, or its place relative to the span that differs."""
+    """Return each token's column: its position, or its place beside the span that differs."""
     clean, other = example.clean, example.corrupted or example.clean
     if by_token:
         return list(range(len(clean)))
@@ -59,7 +59,7 @@ def _between(own: Attention, other: Sequence[Tensor], gradient: Tensor) -> Tenso
 
 
 def across_positions(batch: Batch, span_of: Tensor, spans: int) -> Tensor:
-    """[layer, q k v, head, key's span, query's span], summed over the examples."""
+    """Return [layer, q k v, head, key's span, query's span] scores, summed over examples."""
     clean, corrupted, heads = _Watch(), _Watch(), []
 
     def keep(site: int, value: Tensor) -> Tensor:
@@ -86,6 +86,7 @@ def across_positions(batch: Batch, span_of: Tensor, spans: int) -> Tensor:
 
 
 def peap(experiment: Experiment, options: Peap) -> Scores:
+    """Score each component at each position, and keep the positions as tables."""
     lengths = {len(example.clean) for example in experiment.examples}
     by_token = options.positions == "tokens" or (
         options.positions == "auto" and len(lengths) == 1 and max(lengths) <= MOST_POSITIONS

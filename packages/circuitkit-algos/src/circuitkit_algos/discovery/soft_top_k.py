@@ -14,7 +14,7 @@ BATCHES_KEPT = 8
 
 
 def soft_top_k(scores: Tensor, budgets: Tensor, temperature: float) -> Tensor:
-    """[component] and [budget] -> [budget, component] sigmoid masks, each summing to its budget."""
+    """Return [budget, component] sigmoid masks of the scores, each summing to its budget."""
     with torch.no_grad():
         low = (scores.min() - 20 * temperature).expand(len(budgets), 1)
         high = (scores.max() + 20 * temperature).expand(len(budgets), 1)

@@ -17,6 +17,7 @@ def _text(value: str) -> str:
 
 
 def model_card(job: Job, outcomes: Sequence[Outcome]) -> str:
+    """Return the checkpoint's README, which says what was done and measured."""
     circuit = job.circuit
     metadata = {
         "library_name": "transformers",

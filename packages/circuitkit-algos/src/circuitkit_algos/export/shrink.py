@@ -44,6 +44,7 @@ class Shrunk:
         self._drop_blocks()
 
     def config(self, **more: Any) -> Any:
+        """Return the config of the smaller model, with any further changes."""
         config = self.model.stock.config
         renamed = {
             config.attribute_map.get(key, key): value
@@ -52,7 +53,7 @@ class Shrunk:
         return type(config).from_dict(copy.deepcopy(config.to_dict()) | renamed)
 
     def zeroed(self) -> tuple[int, int]:
-        """How many heads and MLP neurons of the checkpoint are only zeros."""
+        """Return how many heads and MLP neurons of the checkpoint are only zeros."""
         shape = self.model.shape
         heads = sum(self.heads - int(block.w_o.reads(shape.heads).sum()) for block in self.blocks)
         return heads, sum(

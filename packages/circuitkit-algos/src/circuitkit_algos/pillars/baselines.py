@@ -10,15 +10,15 @@ SIGNIFICANCE = 0.05
 
 
 def describe_draws(values: Tensor) -> str:
-    """From [draw, 1 + resample]. Random circuits differ far more than samples of rows do."""
+    """Describe [draw, 1 + resample] values. The draws differ far more than resamples do."""
     draws = values[:, 0]
     return f"{draws.mean():z.3f} on average, from {draws.min():z.3f} to {draws.max():z.3f}"
 
 
 def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
-    """A Monte Carlo test: under the null hypothesis the circuit is one more random draw."""
+    """Test the circuit against the hypothesis that it is one more random draw."""
     count = options.n_random_circuits
-    by_weight = evaluation.experiment.model.weight_sizes(evaluation.circuit.graph)
+    by_weight = evaluation.experiment.graph.weight_sizes(evaluation.experiment.model)
     others = map(evaluation.same_size, (by_weight, *evaluation.random_scores(count)))
     values = evaluation.faithfulness(torch.stack([evaluation.mask, *others]))
     own, magnitude, random = values[0], values[1], values[2:]

@@ -16,18 +16,18 @@ SEARCH_RESOLUTION = 0.03
 
 
 def area(values: Tensor) -> Tensor:
-    """[size, ...] -> the trapezoid area over FRACTIONS, with no point at zero."""
+    """Return the trapezoid area of [size, ...] values over FRACTIONS, with no point at zero."""
     return torch.trapezoid(values, values.new_tensor(FRACTIONS), dim=0)
 
 
 def ranking_curve(evaluation: Evaluation, scores: Tensor) -> tuple[Tensor, list[int]]:
-    """[size, 1 + resample] faithfulness, and each size once its dead ends are gone."""
+    """Return [size, 1 + resample] faithfulness, and each size once its dead ends are gone."""
     masks = evaluation.top(scores, [evaluation.size_at(fraction) for fraction in FRACTIONS])
     return evaluation.faithfulness(masks), (masks & evaluation.scored).sum(1).tolist()
 
 
 def cpr_and_cmd(signed: Tensor, absolute: Tensor) -> tuple[Tensor, Tensor]:
-    """From the [size, ...] curves of the ranking by signed score and of that by magnitude."""
+    """Return MIB's two areas, from the [size, ...] curves by signed score and by magnitude."""
     return area(signed), area((1 - absolute).abs())
 
 
@@ -55,11 +55,12 @@ def _smallest(
 
 
 def curve(evaluation: Evaluation, options: Curve) -> Finding:
+    """Measure faithfulness at MIB's ten sizes, and find the smallest faithful circuit."""
     scores, target = evaluation.circuit.values, options.target_faithfulness
     graph, monitor = evaluation.circuit.graph, evaluation.experiment.monitor
     if torch.equal(scores, evaluation.circuit.mask.float()):
         return Finding({}, {"Curve": "undefined: this circuit is a selection with no scores"})
-    if graph.level in ("node", "neuron") and scores[0] < 0:
+    if graph.names(torch.tensor([0])) == ["input"] and scores[0] < 0:
         monitor.note(
             "`input` has a negative score, so the signed ranking leaves it out and CPR is that of "
             "random."

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from circuitkit import Estimate, Evaluation, Finding
+import attrs
+
+from circuitkit import Context, Estimate, Evaluation, Finding, Strategy, Task
+from circuitkit.data.corrupting import Corrupter
 from circuitkit_algos.options import Generalization, Robustness
 
 LEAST_EFFECT = 0.05
@@ -28,13 +31,31 @@ def _compare(own: Evaluation, other: Evaluation, has_signal: bool) -> tuple[dict
     return values, f"{text}, the model's {values['model_metric']:.3f}"
 
 
+def _varied(evaluation: Evaluation, strategy: Strategy) -> Task | None:
+    """The rows with both prompts changed by a strategy, or None if it can change none."""
+    experiment, rows = evaluation.experiment, evaluation.sample.rows
+    corrupter = Corrupter(strategy, Context(experiment.model.tokenizer, experiment.seed, rows))
+    corrupter.read_ahead(rows)
+    changed = [varied for row in rows if (varied := corrupter.vary(row))]
+    if not changed:
+        return None
+    return attrs.evolve(
+        evaluation.task,
+        rows=lambda _: changed,
+        test_rows=None,
+        paired=experiment.paired,
+        corruption=None,
+    )
+
+
 def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
+    """Measure faithfulness on variants of the rows whose answers still hold."""
     results: dict[str, Any] = {}
     lines = {}
     for strategy in options.strategies():
         name, label = strategy.name, f"Faithfulness under {strategy.name}"
         results[name], lines[label] = None, "not measured: it leaves no row with a valid answer"
-        if (task := evaluation.varied(strategy)) is None:
+        if (task := _varied(evaluation, strategy)) is None:
             continue
         varied = evaluation.on(task, f"Evaluating {name}")
         # A change can make the answer false, and the model then loses or reverses its effect.
@@ -51,6 +72,7 @@ def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
 
 
 def generalization(evaluation: Evaluation, options: Generalization) -> Finding:
+    """Measure faithfulness on another task."""
     if (task := options.target_task) is None:
         return Finding({}, {"Generalization": "not measured: set target_task"})
     other = evaluation.on(task, evaluation.stage)

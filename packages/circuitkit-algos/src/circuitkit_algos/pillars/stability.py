@@ -6,7 +6,11 @@ import statistics
 import torch
 from torch import Tensor
 
-from circuitkit import Evaluation, Finding
+from circuitkit import Circuit, Evaluation, Finding, InputError, Monitor
+from circuitkit.data.sample import Draw
+from circuitkit.workflow.circuit import request_for
+from circuitkit.workflow.discovery import discovery_experiment, score_components
+from circuitkit.workflow.rows import draw_rows
 from circuitkit_algos.options import Stability
 
 
@@ -20,12 +24,30 @@ def _spread(values: list[float]) -> dict[str, float]:
     return {"mean": statistics.fmean(values), "deviation": statistics.pstdev(values)}
 
 
+def _rediscover(evaluation: Evaluation, runs: int) -> tuple[list[Circuit], int]:
+    """Circuits from `runs` sets of rows that have none in common, and the rows in each set."""
+    request, model = request_for(evaluation.circuit), evaluation.experiment.model
+    seed, quiet = request.settings.seed, Monitor(quiet=True)
+    examples = draw_rows(request.task, model, Draw(runs * request.rows, seed + 1), quiet).examples
+    if not (size := len(examples) // runs):
+        raise InputError(f"{runs} discoveries need {runs} rows, and the task has {len(examples)}")
+    order = torch.randperm(size * runs, generator=torch.Generator().manual_seed(seed))
+    circuits = []
+    for run, part in enumerate(order.view(runs, size).tolist()):
+        evaluation.experiment.monitor.progress(evaluation.stage, run / runs)
+        experiment = discovery_experiment(request, model, [examples[i] for i in part], quiet)
+        experiment = experiment.but(seed=seed + 1 + run)
+        scores = score_components(request, experiment)
+        circuits.append(evaluation.circuit.rescored(scores, experiment))
+    return circuits, size
+
+
 def stability(evaluation: Evaluation, options: Stability) -> Finding:
+    """Repeat discovery on other rows, and measure how far the circuits agree."""
     circuit, runs = evaluation.circuit, options.n_stability_runs
-    scores, rows = evaluation.rediscover(runs)
+    circuits, rows = _rediscover(evaluation, runs)
     graph, selectable = circuit.graph, evaluation.selectable
     # What is always kept would count as agreement.
-    circuits = [circuit.rescored(run) for run in scores]
     kept = [other.mask & selectable for other in circuits]
     share = float(kept[0].sum() / selectable.sum())
     correlations = (

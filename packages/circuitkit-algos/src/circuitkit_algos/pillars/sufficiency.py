@@ -10,13 +10,17 @@ NECESSITY_CONTROLS = 3
 
 
 def patching(evaluation: Evaluation, options: object) -> Finding:
+    """Measure faithfulness with all outside the circuit patched from the corrupted prompts."""
     score = Estimate.of(evaluation.faithfulness(evaluation.mask[None])[0])
     return Finding({"patching_score": score}, {"Faithfulness, the rest patched": str(score)})
 
 
 def ablation(evaluation: Evaluation, options: Ablation) -> Finding:
-    """On patching's scale, where 0 is the corrupted run. A model with no preference at all lies
-    between that and the clean run, so the empty circuit's score is given too."""
+    """Measure faithfulness with all outside the circuit zeroed or averaged.
+
+    It is on patching's scale, where 0 is the corrupted run. A model with no preference at all lies
+    between that and the clean run, so the empty circuit's score is given too.
+    """
     name, masks = options.eval_intervention, torch.stack([evaluation.mask, ~evaluation.selectable])
     score, empty = map(Estimate.of, evaluation.faithfulness(masks, name))
     line = f"{score}; with an empty circuit, {empty.value:z.3f}"

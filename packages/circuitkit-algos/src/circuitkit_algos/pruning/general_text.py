@@ -23,6 +23,7 @@ Passage = tuple[int, ...]
 
 
 def start_of(model: Model) -> Passage:
+    """Return the tokens that a passage starts with."""
     bos = model.tokenizer.bos_token_id
     return () if bos is None else (bos,)
 
@@ -30,7 +31,7 @@ def start_of(model: Model) -> Passage:
 def sample_passages(
     model: Model, count: int, length: int, seed: int, monitor: Monitor
 ) -> list[Passage]:
-    """The model's own text. If it keeps repeating a token, it writes again without that one."""
+    """Sample the model's own text. If it keeps repeating a token, write again without it."""
     banned = list(model.tokenizer.all_special_ids)
     for _ in range(4):
         passages = _sample(model, count, length, seed, banned, monitor)
@@ -77,6 +78,7 @@ def _sample(
 
 
 def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
+    """Cut the start of a text file into passages of tokens."""
     start, length = start_of(model), min(PASSAGE_TOKENS, model.context)
     try:
         with path.open(encoding="utf-8-sig") as file:

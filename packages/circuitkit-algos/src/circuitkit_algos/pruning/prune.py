@@ -2,20 +2,23 @@
 
 from circuitkit import Job, Model, Outcome
 from circuitkit_algos.options import Prune
+from circuitkit_algos.pruning.even import protected_layers
 from circuitkit_algos.pruning.general_text import general_text, loss, passages_from
+from circuitkit_algos.pruning.removal import choose
 from circuitkit_algos.pruning.repair import repaired, zeroed
-from circuitkit_algos.pruning.selection import choose, protected_layers
 
 
 def check(model: Model, options: Prune) -> None:
-    protected_layers(model, options)
+    """Refuse now the options that would fail after the work."""
+    protected_layers(model, options.protect_layers)
     if options.text:
         passages_from(options.text, model, 4)
 
 
 def prune(job: Job, options: Prune) -> Outcome:
+    """Choose what to remove, take it out of the weights, repair the rest, and measure."""
     removal = choose(job, options)
-    if removal.graph.level != job.circuit.graph.level:
+    if removal.graph != job.circuit.graph:
         job.monitor.note(
             f"Weights have no {job.circuit.graph.noun}, so heads and MLPs are pruned by their "
             "summed scores."

@@ -9,26 +9,17 @@ import cattrs
 import torch
 from torch import Tensor
 
-from circuitkit import (
-    Circuit,
-    Graph,
-    InputError,
-    Provenance,
-    Shape,
-    __version__,
-    check_writable,
-    read_stored,
-    shareable,
-    tensor_bytes,
-    write_files,
-)
+from circuitkit import Circuit, Graph, InputError, Provenance, Shape, __version__
+from circuitkit.graph.graph import graph_at
+from circuitkit.storage.files import check_writable, shareable, write_files
+from circuitkit.storage.tensor_file import read_stored, tensor_bytes
 from circuitkit_algos.transfer.settings import RecipeName
 
 FORMAT_VERSION = 1
 
 
 def ranking(predicted: Tensor, recipe: RecipeName) -> Tensor:
-    """[head or MLP] target scores -> [node] with `input`, as ranks from 1 down to 0."""
+    """Turn [head or MLP] target scores into [node] ranks from 1 down to 0, with `input`."""
     # No circuit does anything without `input`. The paper scores it 0 all the same.
     first = torch.zeros(1) if recipe == "paper" else 2 * predicted.abs().max()[None]
     # Ranks, since a shift would round the many small scores into ties.
@@ -46,15 +37,19 @@ class Side:
 
     @classmethod
     def of(cls, circuit: Circuit) -> "Side":
+        """Describe the model that a circuit was found on."""
         return cls(circuit.model_name, circuit.graph.shape, circuit.provenance.model_fingerprint)
 
     @property
     def graph(self) -> Graph:
-        return Graph(self.shape, "node")
+        """The model's nodes."""
+        return graph_at("node", self.shape)
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Alignment:
+    """A linear map from one model's node scores to another's."""
+
     source: Side
     target: Side
     method: str
@@ -71,7 +66,7 @@ class Alignment:
         other_weights = found.fingerprint != source.fingerprint and not allow_other_weights
         if found.shape != source.shape or other_weights:
             way_out = (
-                " Pass --allow-other-weights if that is meant."
+                " Pass `allow_other_weights=True` if that is meant."
                 if found.shape == source.shape
                 else ""
             )
@@ -84,24 +79,26 @@ class Alignment:
                 f"The alignment reads node scores from '{self.method}', and this circuit has "
                 f"{circuit.level} scores from '{circuit.algorithm}'"
             )
-        ablation = circuit.provenance.config.get("discovery", {}).get("intervention", "patching")
+        ablation = circuit.provenance.found_with.intervention
         if ablation != "patching":
             raise InputError(
                 f"The alignment reads scores found by patching, not by {ablation} ablation"
             )
 
     def apply(self, circuit: Circuit, *, allow_other_weights: bool = False) -> Circuit:
-        """The target's circuit for the task of a source circuit. No model is loaded."""
+        """Return the target's circuit for the task of a source circuit. No model is loaded."""
         self._check(circuit, allow_other_weights)
         found = circuit.provenance
-        posed = found.config.get("discovery", {})
+        posed = found.found_with
         problem = found.performance.get("problem")
         provenance = Provenance(
             model=self.target.name,
             task=found.task,
             algorithm="dfa",
-            config={"discovery": {key: posed.get(key) for key in ("task", "chat_template_mode")}},
-            posing=found.posing,
+            config={
+                "discovery": {"task": posed.task, "chat_template_mode": posed.chat_template_mode}
+            },
+            prompt_format=found.prompt_format,
             model_fingerprint=self.target.fingerprint,
             row_keys=list(dict.fromkeys([*found.row_keys, *self.row_keys])),
             notes=[
@@ -120,16 +117,19 @@ class Alignment:
             provenance=provenance,
             priority=None,
             own_mask=None,
+            live=None,
             tables=(),
         )
-        return whole.select(circuit.pruning.sparsity)
+        return whole.select(circuit.sparsity)
 
     def file_contents(self) -> bytes:
+        """Return the bytes of its `.pt` file."""
         return tensor_bytes(
             {"kind": "alignment", "format_version": FORMAT_VERSION, **attrs.asdict(self)}
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to a `.pt` file."""
         check_writable(Path(path), suffixes=(".pt",))
         write_files({Path(path): self.file_contents()})
 

@@ -7,12 +7,13 @@ from circuitkit import Shape
 
 
 def random_weights(inputs: int, target: Shape, seed: int) -> Tensor:
+    """Return a small random map onto the target's heads and MLPs."""
     draws = torch.Generator().manual_seed(seed)
     return 0.02 * torch.randn(inputs, target.layers * (target.heads + 1), generator=draws)
 
 
 def depth_weights(source: Shape, target: Shape) -> Tensor:
-    """[source head or MLP, target head or MLP] Each goes to its own kind at its relative depth."""
+    """Return a [source, target] map that sends each node to its kind at its relative depth."""
     depths = torch.linspace(0, target.layers - 1, source.layers)
     layers = (1 - (depths[:, None] - torch.arange(target.layers)).abs()).clamp(min=0)
     heads = torch.full((source.heads, target.heads), 1 / target.heads)
@@ -20,4 +21,5 @@ def depth_weights(source: Shape, target: Shape) -> Tensor:
 
 
 def shuffled(values: Tensor, seed: int) -> Tensor:
+    """Return the values in a seeded random order."""
     return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))]

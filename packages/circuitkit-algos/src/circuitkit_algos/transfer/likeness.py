@@ -4,18 +4,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import (
-    Example,
-    Experiment,
-    Graph,
-    InputError,
-    Model,
-    Readout,
-    Shape,
-    Target,
-    Workbench,
-    product,
-)
+from circuitkit import Example, Experiment, InputError, Model, Readout, Shape, Target, Workbench
+from circuitkit.graph.nodes import Nodes
+from circuitkit.models.kernels.products import product
 from circuitkit_algos.pruning.general_text import sample_passages, start_of
 from circuitkit_algos.transfer.controls import depth_weights
 
@@ -38,6 +29,7 @@ class Responses:
     @classmethod
     @torch.no_grad()
     def on(cls, model: Model, passages: list[str]) -> "Responses":
+        """Record a model's heads on these passages."""
         encoded = model.tokenizer(passages, add_special_tokens=False, return_offsets_mapping=True)
         start, shape = start_of(model), model.shape
         examples = [
@@ -57,19 +49,20 @@ class Responses:
 
     @classmethod
     def on_own_text(cls, bench: Workbench, seed: int) -> "Responses":
+        """Record a model's heads on text that it writes itself."""
         model = bench.model
         length = min(PASSAGE_TOKENS, model.context)
         sampled = sample_passages(model, PASSAGES, length, seed, bench.monitor)
         return cls.on(model, model.tokenizer.batch_decode(sampled, skip_special_tokens=True))
 
     def bases(self, places: list[tuple[int, int]], layer: int) -> Tensor:
-        """[head × d_head, place] For each head, an orthonormal basis of its centred outputs."""
+        """Return [head × d_head, place]: each head's orthonormal basis of its centred outputs."""
         outputs = self.outputs[[self.places[place] for place in places], layer]
         return torch.linalg.qr((outputs - outputs.mean(0)).transpose(0, 1)).Q.mT.flatten(0, 1)
 
 
 def likeness(source: Responses, target: Responses, device: torch.device) -> Tensor:
-    """[source head, target head] The sum of their squared canonical correlations.
+    """Return for each [source head, target head] the sum of their squared canonical correlations.
 
     The models are compared wherever both end a token, so their tokenizers may differ.
     """
@@ -86,11 +79,14 @@ def likeness(source: Responses, target: Responses, device: torch.device) -> Tens
 
 
 def likeness_weights(source: Responses, target: Responses, device: torch.device) -> Tensor:
-    """[source head or MLP, target head or MLP] Each target head is a mean of the source heads that
-    are most like it, and each MLP of the source's at its depth."""
+    """Return a [source head or MLP, target head or MLP] map that needs no training.
+
+    Each target head is a mean of the source heads that are most like it, and each MLP a mean of the
+    source's at its depth.
+    """
     alike = likeness(source, target, device)
     shares = (alike / alike.amax(0).clamp_min(1e-12)) ** SHARPNESS
     weights = depth_weights(target.shape, source.shape).T.contiguous()
-    rows, columns = (Graph(side.shape, "node").is_head[1:] for side in (source, target))
+    rows, columns = (Nodes(side.shape).is_head[1:] for side in (source, target))
     weights[rows[:, None] & columns] = (shares / shares.sum(0).clamp_min(1)).flatten()
     return weights

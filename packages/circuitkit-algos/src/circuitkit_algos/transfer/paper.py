@@ -15,7 +15,7 @@ def restoration_loss(batch: Batch, mask: Tensor) -> Tensor:
 
     The embedding is corrupted, and `mask` [head or MLP] moves each live output to its clean value.
     """
-    gates, clean, corrupted = mask.split(batch.graph.site_sizes[1:]), batch.clean, batch.ablated
+    gates, clean, corrupted = mask.split(batch.graph.nodes.per_site[1:]), batch.clean, batch.ablated
 
     def restore(site: int, value: Tensor) -> Tensor:
         if not site:
@@ -34,6 +34,8 @@ def restoration_loss(batch: Batch, mask: Tensor) -> Tensor:
 
 
 class PaperRecipe:
+    """Trains the map by gradient descent through soft masks on the target."""
+
     def __init__(self, plan: Plan, target: Workbench, score_size: float) -> None:
         """`score_size` is a typical sum of the source scores' magnitudes."""
         self.plan, self.target, self.score_size = plan, target, score_size
@@ -47,6 +49,7 @@ class PaperRecipe:
 
     @torch.enable_grad()
     def fit(self, scores: Mapping[str, Tensor]) -> Tensor:
+        """Return the map that is trained on these tasks' source scores."""
         options, model = self.plan.training, self.target.model
         start = random_weights(
             len(next(iter(scores.values()))), model.shape, self.plan.settings.seed
@@ -71,6 +74,7 @@ class PaperRecipe:
         return weights.detach().cpu()
 
     def without_source(self, tasks: Sequence[str]) -> Tensor:
+        """Return the target scores that the same training gives with no source scores."""
         # Adam moves a prediction in proportion to its input's size, so this trains as fast.
         constant = torch.tensor([self.score_size])
         return constant @ self.fit(dict.fromkeys(tasks, constant))

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from circuitkit import Graph, Workbench
+from circuitkit import Workbench
+from circuitkit.graph.nodes import Nodes
 from circuitkit_algos.transfer.likeness import Responses, likeness_weights
 from circuitkit_algos.transfer.settings import Plan
 
@@ -19,7 +20,7 @@ PENALTY = 1e-3
 
 
 def ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """[task, in] and [task, out] -> [in, out] Regression in which each task counts the same."""
+    """Regress [task, out] on [task, in] with each task counting the same, giving [in, out]."""
     lengths = inputs.norm(dim=1, keepdim=True).clamp_min(1e-30)
     units = inputs / lengths
     kernel = units @ units.T + PENALTY * torch.eye(len(inputs))
@@ -27,10 +28,12 @@ def ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 class RidgeRecipe:
+    """Starts from the heads' likeness, and corrects it by regression on the target's circuits."""
+
     def __init__(self, plan: Plan, target: Workbench, source: Responses) -> None:
         self.plan, self.target, model = plan, target, target.model
         self.start = likeness_weights(source, Responses.on(model, source.passages), model.device)
-        self._is_head = Graph(source.shape, "node").is_head[1:]
+        self._is_head = Nodes(source.shape).is_head[1:]
         self._rankings: dict[str, Tensor] = {}
 
     def _ranking(self, task: str) -> Tensor:
@@ -42,6 +45,7 @@ class RidgeRecipe:
         return self._rankings[task]
 
     def fit(self, scores: Mapping[str, Tensor]) -> Tensor:
+        """Return the map that is fitted to these tasks' source scores."""
         inputs = torch.stack(list(scores.values()))
         predicted = inputs @ self.start
         # Only the order is learned. On the prediction's own scale, it asks for a small change.
@@ -51,4 +55,5 @@ class RidgeRecipe:
         return self.start + ridge(inputs * self._is_head, wanted - predicted)
 
     def without_source(self, tasks: Sequence[str]) -> Tensor:
+        """Return the mean of the target's own rankings on these tasks."""
         return torch.stack([self._ranking(task) for task in tasks]).mean(0)

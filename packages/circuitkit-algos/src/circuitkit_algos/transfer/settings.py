@@ -34,6 +34,8 @@ TRAINING: dict[str, dict[str, Any]] = {
 
 @attrs.frozen(kw_only=True)
 class Settings:
+    """The options of a transfer study."""
+
     methods: tuple[str, ...] = ("nap", "nap-ig-inputs", "nap-ig-activations")
     recipe: RecipeName = "ridge"
     evaluate_on: tuple[str, ...] = ()
@@ -58,7 +60,7 @@ class Settings:
     sparsity_weight: float | None = attrs.field(default=None, validator=at_least(0))
 
     def training(self) -> dict[str, Any]:
-        """The recipe's options, with its defaults filled in."""
+        """Return the recipe's options, with its defaults filled in."""
         own = TRAINING[self.recipe]
         given = {
             k: v for keys in TRAINING.values() for k in keys if (v := getattr(self, k)) is not None
@@ -69,6 +71,8 @@ class Settings:
 
 
 class Plan:
+    """A checked transfer study: its two models, its tasks and its settings."""
+
     def __init__(
         self,
         source: str | os.PathLike[str],
@@ -106,7 +110,7 @@ class Plan:
             )
 
     def request(self, side: str, task: str, algorithm: str, **options: Any) -> Discovery:
-        """For a node-level circuit of the `source` or the `target` model."""
+        """Return the request for a node-level circuit of the `source` or the `target` model."""
         settings = self.settings
         model = {
             key: getattr(settings, key)
@@ -128,10 +132,10 @@ class Plan:
                 },
             }
         )
-        return attrs.evolve(request, output_path=self.folder / side / request.output_path.name)
+        return request.in_folder(self.folder / side)
 
     def training_rows(self, task: str) -> Discovery:
-        """A request whose rows are those that the target is trained on."""
+        """Return a request whose rows are those that the target is trained on."""
         return self.request("target", task, "nap")
 
     def hold_back(self, source: Workbench) -> None:
@@ -147,5 +151,6 @@ class Plan:
                     )
 
     def partners(self, task: str) -> list[str]:
+        """Return the study's tasks that are near relatives of this one."""
         pairs = [set(pair.split(":")) for pair in (*PARTNERS, *self.settings.near)]
         return [other for other in self.tasks if {task, other} in pairs]

@@ -14,22 +14,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import (
-    Circuit,
-    Evaluation,
-    InputError,
-    Monitor,
-    Workbench,
+from circuitkit import Algorithm, Circuit, Evaluation, InputError, Monitor, Workbench
+from circuitkit.config.document import from_keywords
+from circuitkit.models.kernels.products import default_torch_modes
+from circuitkit.plugins.registry import name_of
+from circuitkit.storage.files import (
     check_writable,
-    checked,
     csv_bytes,
     json_bytes,
-    own_modes,
-    own_name,
     read_json,
     shareable,
     write_files,
 )
+from circuitkit.storage.naming import own_name
 from circuitkit_algos.pillars.curve import cpr_and_cmd, ranking_curve
 from circuitkit_algos.transfer.alignment import Alignment, Side, ranking
 from circuitkit_algos.transfer.controls import depth_weights, random_weights, shuffled
@@ -52,6 +49,8 @@ class Result:
 
 @attrs.frozen
 class Transfer:
+    """The results of a transfer study."""
+
     table: list[Result]
     alignments: dict[str, Alignment]
     """For each method, the one trained on all the tasks."""
@@ -187,7 +186,7 @@ class _Study:
             self.monitor.progress(f"Evaluating {task}", done / len(rankings))
 
 
-@own_modes()
+@default_torch_modes()
 def transfer(
     source: str | os.PathLike[str],
     target: str | os.PathLike[str],
@@ -205,8 +204,11 @@ def transfer(
             which a rerun reuses.
         settings: the fields of `Settings`.
     """
+    if isinstance(methods := settings.get("methods"), list | tuple) or callable(methods):
+        listed = [methods] if callable(methods) else methods
+        settings["methods"] = [name_of(Algorithm, method) for method in listed]
     folder = Path(output_dir)
-    plan = Plan(source, target, tasks, folder, checked(Settings, **settings))
+    plan = Plan(source, target, tasks, folder, from_keywords(Settings, **settings))
     check_writable(folder / "table.csv")
     study = _Study(plan, monitor or Monitor())
     if len(study.tasks) == 1:

@@ -1,1 +1,4 @@
-"""The YAML files, read and checked in full before any model loads. Nothing here imports torch."""
+"""The schemas of the YAML files, and how their values are read and checked.
+
+Nothing here looks up a task, writes a file or loads a model.
+"""

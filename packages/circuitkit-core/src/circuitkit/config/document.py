@@ -2,159 +2,23 @@
 
 import contextlib
 import copy
-import math
-import numbers
 import os
 import textwrap
-import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import cattrs
-from cattrs.gen import make_dict_structure_fn, override
 
+from circuitkit.config.conversion import converter
 from circuitkit.config.yaml_file import KeyPath, read_yaml
-from circuitkit.data.task import Strategy, Task, resolve
 from circuitkit.errors import InputError, suggest
-from circuitkit.hookspecs import Corruption, Offer, Provider
-from circuitkit.plugins import registry
+from circuitkit.plugins.offers import Provider
+from circuitkit.plugins.registry import registry
 
 T = TypeVar("T")
-Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
-
-_origin: Callable[[Any], Any] = typing.get_origin
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def at_least(minimum: float) -> Validator:
-    def check(_: Any, __: Any, value: float | None) -> None:
-        if value is not None and value < minimum:
-            raise ValueError(f"must be at least {minimum:g}, got {value:g}")
-
-    return check
-
-
-def is_fraction(_: Any, __: Any, value: float | None) -> None:
-    if value is not None and not 0 <= value <= 1:
-        raise ValueError(f"must be from 0 to 1, got {value:g}; write 30% as 0.3")
-
-
-def is_offered(kind: type[Offer]) -> Validator:
-    def check(_: Any, __: Any, name: str) -> None:
-        registry().find(kind, name)
-
-    return check
-
-
-def _shown(value: Any) -> str:
-    kinds: dict[type, str] = {dict: "a section of keys", list: "a list", types.NoneType: "nothing"}
-    return kinds.get(type(value)) or f"'{str(value)[:60]}'"
-
-
-def _text(value: Any, _: type) -> str:
-    if isinstance(value, str | os.PathLike | numbers.Real):
-        return str(value)
-    raise ValueError(f"expected text, got {_shown(value)}")
-
-
-def _number(value: Any, kind: type) -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        number = float(value)
-        if not isinstance(value, bool) and abs(number) < 2**53 and kind(number) == number:
-            return kind(number)
-    raise ValueError(f"expected a {'whole ' * (kind is int)}number, got {_shown(value)}")
-
-
-def _truth(value: Any, _: type) -> bool:
-    if str(value).lower() in _TRUTH:
-        return _TRUTH[str(value).lower()]
-    raise ValueError(f"expected true or false, got {_shown(value)}")
-
-
-def _choice(value: Any, kind: type) -> Any:
-    choices = {str(choice).lower(): choice for choice in typing.get_args(kind)}
-    typed = str(value).lower()
-    if typed not in choices and typed in _TRUTH:  # other YAML readers turn `off` into False
-        typed = "on" if _TRUTH[typed] else "off"
-    if typed in choices:
-        return choices[typed]
-    raise ValueError(f"got {_shown(value)}; choose from: {', '.join(choices)}")
-
-
-def _sequence(value: Any, kind: type) -> Any:
-    """A list, or one text with commas, which is what a command line gives."""
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    items = value if isinstance(value, list | tuple | range) else [value]
-    return _origin(kind)(converter.structure(item, typing.get_args(kind)[0]) for item in items)
-
-
-def _mapping(value: Any, kind: type) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"expected a section of keys, got {_shown(value)}")
-    return {
-        str(key): converter.structure(item, typing.get_args(kind)[1]) for key, item in value.items()
-    }
-
-
-def _field_hook(field: "attrs.Attribute[Any]") -> Callable[[Any, Any], Any]:
-    """attrs stops at a class's first failing validator; run per field, they all get a say."""
-
-    def structure(value: Any, _: Any) -> Any:
-        result: Any = converter.structure(value, typing.cast(type, field.type))
-        if field.validator:
-            with contextlib.suppress(AttributeError):  # it reads other fields, so it waits
-                field.validator(None, field, result)
-        return result
-
-    return structure
-
-
-def _section(cls: type) -> Callable[[Any, type], Any]:
-    fields = attrs.fields(attrs.resolve_types(cls))
-    hooks: dict[str, Any] = {f.name: override(struct_hook=_field_hook(f)) for f in fields}
-    build: Any = make_dict_structure_fn(cls, converter, _cattrs_forbid_extra_keys=True, **hooks)
-
-    def structure(value: Any, _: type) -> Any:
-        if not isinstance(value, Mapping):
-            keys = ", ".join(field.name for field in fields)
-            raise ValueError(f"expected a section with keys under it ({keys}), got {_shown(value)}")
-        given = {str(key): item for key, item in value.items() if item not in (None, "")}
-        return build(given, cls)
-
-    return structure
-
-
-converter = cattrs.Converter()
-converter.register_structure_hook(str, _text)
-converter.register_structure_hook(int, _number)
-converter.register_structure_hook(float, _number)
-converter.register_structure_hook(bool, _truth)
-converter.register_structure_hook_func(lambda t: _origin(t) is Literal, _choice)
-converter.register_structure_hook_func(lambda t: _origin(t) in (list, tuple), _sequence)
-converter.register_structure_hook_func(lambda t: _origin(t) is dict, _mapping)
-converter.register_structure_hook_factory(attrs.has, _section)
-converter.register_structure_hook_func(
-    lambda t: t is Task, lambda task, _: task
-)  # found by `find_task`
-
-
-def plain(value: Any) -> Any:
-    """Settings as JSON values, for storing. An object given in Python is stored as its repr."""
-    if isinstance(value, Task):
-        value = value.spec or value.name
-    elif attrs.has(type(value)):
-        value = attrs.asdict(value, recurse=False)
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return value if value is None or type(value) in (str, int, bool) else str(value)
 
 
 def _unknown(key: str, section: type, known: Iterable[str]) -> str:
@@ -171,6 +35,16 @@ def _unknown(key: str, section: type, known: Iterable[str]) -> str:
     return f"unknown key; {suggest(key, known)}"
 
 
+def resolve(folder: Path, name: str) -> Path:
+    """Return the path that `name` means when it is typed in a file in `folder`."""
+    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on `~name`)
+
+
+def option_keys(offers: Iterable[Provider]) -> set[str]:
+    """Return the keys that any of these offers takes."""
+    return {key for offer in offers for key in attrs.fields_dict(offer.options)}
+
+
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _copied(v) if isinstance(v, Mapping) else v for k, v in values.items()}
 
@@ -181,6 +55,9 @@ class Document:
     def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any], noun: str) -> None:
         self.lines: dict[KeyPath, int] = {}
         self.faults: list[str] = []
+        self.notes: list[str] = []
+        self.is_call = noun.endswith("()")
+        """Whether the values are a Python call's arguments. `noun` is then its name."""
         self._overridden: set[KeyPath] = set()
         self._typed_as: Mapping[KeyPath, KeyPath] = {}
         if isinstance(source, Mapping):
@@ -190,7 +67,7 @@ class Document:
             self.origin, self.folder = str(source), Path(source).parent
 
     def translated(self, values: dict[str, Any], typed_as: Mapping[KeyPath, KeyPath]) -> "Document":
-        """The same settings in another layout. Its faults are this one's, under the keys typed."""
+        """Return these settings in another layout. Its faults go here, under the keys typed."""
         view = copy.copy(self)
         view.values, view._typed_as = values, typed_as
         return view
@@ -208,13 +85,18 @@ class Document:
             self._overridden.add(path)
 
     def locate(self, name: str, *path: str) -> Path:
-        """The input path at a key: relative to the file, or to the shell if a flag gave it."""
+        """Return the input path at a key: from the file's folder, or the shell's for a flag."""
         return resolve(Path() if path in self._overridden else self.folder, name)
 
+    def _place(self, path: KeyPath) -> str:
+        """A key as its user typed it. The arguments of a call have no sections."""
+        return ".".join(self._typed_as.get(path, path)[-1 if self.is_call else 0 :])
+
     def fault(self, path: KeyPath, message: str) -> None:
-        path = self._typed_as.get(path, path)
-        line = None if path in self._overridden else self.lines.get(path)
-        place = ".".join(path) + (f" (line {line})" if line else "")
+        """Record what is wrong at a key, to be raised by `finish` with the other faults."""
+        typed = self._typed_as.get(path, path)
+        line = None if typed in self._overridden else self.lines.get(typed)
+        place = self._place(path) + (f" (line {line})" if line else "")
         self.faults.append(f"{place}: {message}" if place else message)
 
     @contextlib.contextmanager
@@ -226,7 +108,7 @@ class Document:
             self.fault(path, str(error))
 
     def read(self, cls: type[T], values: Any, *path: str) -> T | None:
-        """`values` as a `cls`, or None after recording why not."""
+        """Return `values` as a `cls`, or None after recording why not."""
         try:
             return converter.structure(values, cls)
         except (ValueError, cattrs.BaseValidationError) as error:
@@ -234,9 +116,9 @@ class Document:
             return None
 
     def read_own(self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
-        """Like `read`, for a section in which other keys are someone else's.
+        """Read only a `cls`'s own keys from a section that it shares with others.
 
-        A field of type `Path` is an input file.
+        A field of type `Path` is an input file, which must exist.
         """
         own = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[arg-type, type-var]
         given = {key: value for key, value in values.items() if key in own}
@@ -249,27 +131,27 @@ class Document:
 
     def read_options(
         self,
-        kind: type[Provider],
-        chosen: Sequence[Provider],
+        chosen: Mapping[type[Provider], Sequence[Provider]],
         section: type,
         values: Mapping[str, Any],
         path: KeyPath,
-        notes: list[str],
     ) -> list[Any]:
-        """Each chosen plugin's options, from the keys of a section that are not its own."""
-        known = {
-            key for cls in (section, *(c.options for c in chosen)) for key in attrs.fields_dict(cls)
-        }
-        others = {key for offer in registry().all(kind) for key in attrs.fields_dict(offer.options)}
+        """Read each chosen plugin's options from the keys of a section that are not its own.
+
+        The key of a plugin that is not chosen gets a note, and any other unknown key a fault.
+        """
+        offers = [offer for of_kind in chosen.values() for offer in of_kind]
+        known = {*attrs.fields_dict(section), *option_keys(offers)}
         for key in (str(key) for key in values if key not in known):
-            if key in others:
-                users = " or ".join(f"'{offer.name}'" for offer in chosen)
-                notes.append(
-                    f"{'.'.join((*path, key))} is ignored: it is not an option of {users}."
-                )
-            else:
+            kind = next((kind for kind in chosen if key in option_keys(registry().all(kind))), None)
+            if kind is None:
                 self.fault((*path, key), _unknown(key, section, known))
-        return [self.read_own(offer.options, values, *path) for offer in chosen]
+                continue
+            users = " or ".join(f"'{offer.name}'" for offer in chosen[kind])
+            self.notes.append(
+                f"{self._place((*path, key))} is ignored: it is not an option of {users}."
+            )
+        return [self.read_own(offer.options, values, *path) for offer in offers]
 
     def _record(self, error: BaseException, path: KeyPath) -> None:
         if isinstance(error, cattrs.ClassValidationError):
@@ -295,14 +177,9 @@ class Document:
             raise InputError(f"{self.origin} has {len(self.faults)} faults:\n{listed}")
 
 
-def checked(cls: type[T], **values: Any) -> T:
-    """A `cls` from a Python call's arguments, checked as a file's keys are."""
+def from_keywords(cls: type[T], **values: Any) -> T:
+    """Build a `cls` from a Python call's arguments, checked as a file's keys are."""
     document = Document({}, "The call")
     result = document.read(cls, values)
     document.finish()
     return typing.cast(T, result)
-
-
-def strategy(name: str, **config: Any) -> Strategy:
-    """A corruption strategy, with its options checked."""
-    return Strategy(name, checked(registry().find(Corruption, name).options, **config))

@@ -31,7 +31,7 @@ class _Composer(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
-    """The document as dicts, lists, strings and None, and the line of each key."""
+    """Return the document as dicts, lists, strings and None, and the line of each key."""
     lines: dict[KeyPath, int] = {}
     budget = iter(range(MAX_VALUES))
 
@@ -79,6 +79,7 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    """Return a file's top-level keys, and the line of each key at any depth."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)

@@ -1,1 +1,1 @@
-"""From a task's rows of text to examples in tokens."""
+"""Tasks and their rows, and how a row's text becomes tokens. Nothing here runs a model."""

@@ -8,14 +8,14 @@ Tokens = tuple[int, ...]
 
 
 def common_length(*sequences: Sequence[int]) -> int:
-    """How many first tokens all the sequences share."""
+    """Return how many first tokens all the sequences share."""
     columns = enumerate(zip(*sequences, strict=False))
     shortest = min(map(len, sequences))
     return next((i for i, tokens in columns if len(set(tokens)) > 1), shortest)
 
 
 def align(clean: Tokens, corrupted: Tokens) -> list[int]:
-    """For each clean position, the corrupted position that stands in for it.
+    """Return for each clean position the corrupted position that stands in for it.
 
     The shared start and end match one to one. The middle is stretched so that its last tokens
     match, and where the corrupted prompt has no middle, the token before it is used.
@@ -37,12 +37,15 @@ class Target:
 
 @attrs.frozen
 class Example:
+    """A row as token ids: its two prompts, and what counts as right after them."""
+
     clean: Tokens
     corrupted: Tokens | None
     targets: tuple[Target, ...]
     """One for each of the last positions. Past the first, the prompts hold the answer so far."""
 
     def tokens(self, corrupted: bool) -> Tokens:
+        """Return the clean or the corrupted prompt."""
         if not corrupted:
             return self.clean
         if self.corrupted is None:
@@ -51,14 +54,17 @@ class Example:
 
     @property
     def length(self) -> int:
+        """How many tokens the longer prompt has."""
         return max(len(self.clean), len(self.corrupted or ()))
 
     @property
     def is_unequal(self) -> bool:
+        """Whether the two prompts differ in length."""
         return self.corrupted is not None and len(self.clean) != len(self.corrupted)
 
     @property
     def alignment(self) -> list[int]:
+        """For each clean position, the corrupted one that stands in for it."""
         corrupted, later = self.tokens(corrupted=True), len(self.targets) - 1
         end = len(corrupted) - later
         return [

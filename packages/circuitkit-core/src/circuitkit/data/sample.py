@@ -2,19 +2,51 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
 
 import attrs
 
-from circuitkit.data.encoding import Encoder
 from circuitkit.data.example import Example, Tokens, common_length
-from circuitkit.data.sampling import row_keys
 from circuitkit.data.task import Row
+from circuitkit.errors import InputError
+
+
+def _hash(*prompts: str | None) -> str:
+    text = "\0".join((prompt or "").strip() for prompt in prompts)
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def row_keys(row: Row) -> tuple[str, str]:
+    """Return what identifies a row in any file: hashes of its prompt, and of its pair reversed."""
+    return _hash(row.prompt), _hash(row.corrupted_prompt, row.prompt)
+
+
+def is_among(row: Row, keys: Collection[str]) -> bool:
+    """Say whether a row, or the same pair turned round, has one of these `row_keys`."""
+    return _hash(row.prompt) in keys or _hash(row.prompt, row.corrupted_prompt) in keys
+
+
+class AllRowsSeen(InputError):
+    """Raised by a preparer when every usable row is among the excluded."""
+
+
+@attrs.frozen
+class Draw:
+    """Which of a task's rows a job asks for."""
+
+    count: int
+    """The most distinct rows that it wants."""
+    seed: int = 0
+    shuffle: bool = True
+    exclude: frozenset[str] = frozenset()
+    """The `row_keys` of rows that it must not be given."""
+    thorough: bool = False
+    """Look for faults in the rows that are not drawn, even if those drawn have none."""
 
 
 def independent_groups(examples: Sequence[Example]) -> list[int]:
-    """For each example, the number of its pair of prompts.
+    """Return for each example the number of its pair of prompts.
 
     A pair and the same pair turned round are one piece of evidence, and so share a number.
     """
@@ -23,23 +55,40 @@ def independent_groups(examples: Sequence[Example]) -> list[int]:
     return [numbers.setdefault(pair, len(numbers)) for pair in pairs]
 
 
+class PromptEncoder(Protocol):
+    """Turns a task's prompts into one model's tokens."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer."""
+
+    @property
+    def chat(self) -> Any:
+        """The chat format that prompts are wrapped in, or None."""
+
+    def tokens(self, typed: str) -> Tokens:
+        """Return all that the model reads for this prompt, or raise `Unusable`."""
+
+
 @attrs.frozen
 class Sample:
     """The rows in use, in the data's own order, and their tokens."""
 
     rows: list[Row]
     examples: list[Example]
-    encoder: Encoder
+    encoder: PromptEncoder
     unchosen: list[Example]
     """The rows as they were before the model chose their foils, or any were left out for its
     answers. A test on anything that was chosen would find the effect that it was chosen for."""
 
     @property
     def keys(self) -> list[str]:
+        """The `row_keys` of all the rows."""
         return [key for row in self.rows for key in row_keys(row)]
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the rows' tokens."""
         return hashlib.sha256(repr(self.examples).encode()).hexdigest()[:16]
 
     @property
@@ -48,13 +97,13 @@ class Sample:
         return any(target.wrong for example in self.unchosen for target in example.targets)
 
     def where(self, chosen: Sequence[bool]) -> "Sample":
-        """Only the chosen rows. `unchosen` stays whole."""
+        """Return only the chosen rows. `unchosen` stays whole."""
         rows = list(itertools.compress(self.rows, chosen))
         examples = list(itertools.compress(self.examples, chosen))
         return attrs.evolve(self, rows=rows, examples=examples)
 
     def shown(self, count: int = 5) -> list[dict[str, Any]]:
-        """The first rows as the model sees them: token by token, with the span that differs."""
+        """Return the first rows as the model sees them, with the span that differs."""
 
         def spell(tokens: Tokens) -> list[str]:
             return [self.encoder.tokenizer.decode([token]) for token in tokens]

@@ -1,16 +1,16 @@
 """Tasks, their rows, and what sources and corruption strategies are handed."""
 
-import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
-from circuitkit.errors import InputError, suggest
-
-ChatMode = Literal["auto", "on", "off"]
+from circuitkit.config.conversion import converter, to_plain
+from circuitkit.config.sections import ChatMode
+from circuitkit.errors import InputError
+from circuitkit.plugins import defaults
+from circuitkit.plugins.offers import Metric
+from circuitkit.plugins.registry import name_of
 
 
 def _is_text(row: "Row", field: "attrs.Attribute[Any]", value: object) -> None:
@@ -23,19 +23,12 @@ def _as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
-def column_key(name: str) -> str:
-    """The same for all spellings of a column's name: `Corrupted Answer` is `corrupted_answer`."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
-
-
-def resolve(folder: Path, name: str) -> Path:
-    """A path as typed in a file that is in `folder`."""
-    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on `~name`)
-
-
 @attrs.frozen
 class Row:
-    """One prompt and its answer, as text."""
+    """One prompt and its answer, as text, and perhaps a corrupted prompt and its answer.
+
+    An answer continues its prompt, so it usually starts with a space.
+    """
 
     prompt: str = attrs.field(validator=_is_text)
     answer: str = attrs.field(validator=_is_text)
@@ -68,8 +61,18 @@ class Strategy:
     """None for its defaults."""
 
 
+def _metric_name(metric: Any) -> str:
+    return name_of(Metric, metric)
+
+
 @attrs.frozen(kw_only=True)
 class Task:
+    """A source of rows, and how they are posed to a model and scored.
+
+    Most tasks come from a file, through `get_task`. To make one in Python, give `rows` a function
+    that takes a `Context` and yields `Row`s. The other fields mean what they do in a task file.
+    """
+
     name: str
     rows: Callable[[Context], Iterable[Row]] = attrs.field(validator=attrs.validators.is_callable())
     test_rows: Callable[[Context], Iterable[Row]] | None = None
@@ -78,7 +81,8 @@ class Task:
     """Whether the rows come with corrupted prompts."""
     corruption: Strategy | None = None
     """Fills in the corrupted prompts of rows that have none."""
-    metric: str = "logit_diff"
+    metric: str = attrs.field(default=defaults.METRIC, converter=_metric_name)
+    """A metric's name. A function or a `Metric` is registered, and its name kept."""
     chat_template_mode: ChatMode = "auto"
     chat_template_kwargs: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
     prepend_bos: bool = True
@@ -86,6 +90,7 @@ class Task:
     """Whether EOS goes first where the tokenizer has no BOS, as it does in MIB."""
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
+    preparer: str = defaults.PREPARER
     spec: str | dict[str, Any] | None = None
     """The path of its task file, or the dict that stood in for one."""
 
@@ -95,38 +100,11 @@ class Task:
         return getattr(self.rows, "origin", self.name)
 
 
-@attrs.frozen
-class Record:
-    """One row of a source: its line, and its cells under the names asked for."""
-
-    line: int
-    cells: Mapping[str, Any]
-    """Text, or lists and dicts of text."""
+@to_plain.register
+def _(task: Task) -> Any:
+    """A task is stored as what finds it again."""
+    return to_plain(task.spec or task.name)
 
 
-@attrs.frozen
-class Request:
-    """What a task file asks of its source."""
-
-    folder: Path
-    """Where relative paths start."""
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-
-    def locate(self, name: str) -> Path:
-        return resolve(self.folder, name)
-
-    def match(self, header: Iterable[str], origin: object) -> dict[str, str]:
-        """Each name asked for -> the column that has it, however its words are cased or joined."""
-        columns, found = list(header), {}
-        for name in (*self.required, *self.optional):
-            same = [column for column in columns if column == name] or [
-                column for column in columns if column_key(column) == column_key(name)
-            ]
-            if len(same) > 1:
-                raise InputError(f"{origin} has {len(same)} columns named '{name}'; keep one")
-            if same:
-                found[name] = same[0]
-            elif name in self.required:
-                raise InputError(f"{origin} has no column '{name}'; {suggest(name, columns[:30])}")
-        return found
+# An option of this type has been looked up by `find_task` before its section is read.
+converter.register_structure_hook_func(lambda kind: kind is Task, lambda task, _: task)

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from circuitkit.data.example import Example, common_length
-from circuitkit.engine.memory import Strain, free_bytes
-from circuitkit.engine.model import Model
-from circuitkit.graph import Graph
+from circuitkit.models.kernels.memory import MemoryPressure, free_bytes
+from circuitkit.models.model import Model
 
 SATURATING_TOKENS = {"cpu": 512, "cuda": 16384, "mps": 2048}
 HOST_LOGIT_BYTES = 2**30
@@ -15,17 +14,10 @@ SHARED_TOKEN_COST = 1 / 8
 """A token of a shared start keeps only its keys and values."""
 
 
-def bytes_per_token(graph: Graph) -> int:
-    """Roughly what a differentiated pass and the two recorded runs hold for one token."""
-    shape = graph.shape
-    per_layer = 16 * shape.d_model + (6 if graph.level == "neuron" else 3) * shape.d_mlp
-    if graph.level == "edge":
-        per_layer += (shape.heads + 8) * shape.d_model
-    return 4 * shape.layers * per_layer
-
-
 @attrs.frozen
 class Budget:
+    """The most tokens, read positions and examples that one pass may have."""
+
     tokens: int
     reads: int
     """Bounds the logits of a metric that reads the whole vocabulary."""
@@ -33,23 +25,28 @@ class Budget:
     recompute: bool = False
 
     @classmethod
-    def of(cls, model: Model, graph: Graph, batch_size: int | None, longest: int) -> "Budget":
-        """From half of the memory that is free now. `longest` is the most tokens of one example."""
+    def of(
+        cls, model: Model, floats_per_token: int, batch_size: int | None, longest: int
+    ) -> "Budget":
+        """Size passes to half of the free memory. `longest` is the most tokens of one example."""
         memory = free_bytes(model.device) // 2
-        fitting = memory // bytes_per_token(graph)
+        fitting = memory // (4 * model.shape.layers * floats_per_token)
         tokens = max(1, min(SATURATING_TOKENS[model.device.type], fitting))
         logits = memory if model.device.type == "cuda" else min(memory, HOST_LOGIT_BYTES)
         reads = max(1, logits // (32 * model.unembedding.vocabulary))
         return cls(tokens, reads, batch_size or tokens, recompute=fitting < longest)
 
-    def under(self, strain: Strain) -> "Budget":
-        tokens, reads = (max(1, size >> strain.halvings) for size in (self.tokens, self.reads))
-        return Budget(tokens, reads, self.examples, self.recompute or strain.recompute)
+    def under(self, memory_pressure: MemoryPressure) -> "Budget":
+        """Return this budget, cut down as often as memory has run out."""
+        tokens, reads = (
+            max(1, size >> memory_pressure.halvings) for size in (self.tokens, self.reads)
+        )
+        return Budget(tokens, reads, self.examples, self.recompute or memory_pressure.recompute)
 
     def split(
         self, rows: Sequence[int], examples: Sequence[Example], starts: Sequence[int]
     ) -> Iterator[list[int]]:
-        """`rows`, in order, as the indices of each batch."""
+        """Yield the indices of each batch of `rows`, in order."""
         batch: list[int] = []
         tokens, reads, previous = 0.0, 0, examples[0].clean[:0]
         for index in rows:
@@ -66,5 +63,5 @@ class Budget:
             yield batch
 
     def copies(self, tokens: int, reads: int, examples: int) -> int:
-        """How many masks or points can be stacked on a batch of this size."""
+        """Return how many masks or points can be stacked on a batch of this size."""
         return max(1, min(self.tokens // tokens, self.reads // reads, self.examples // examples))

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
-from circuitkit.checkpoint import Checkpoint
 from circuitkit.data.example import Example
-from circuitkit.engine import batching
 from circuitkit.engine.batch import Batch
+from circuitkit.engine.batching import BatchCache, Batcher, output_keys
 from circuitkit.engine.budget import Budget
+from circuitkit.engine.checkpoint import Checkpoint
 from circuitkit.engine.constants import Constants
-from circuitkit.engine.memory import OutOfMemory, attempt
-from circuitkit.engine.model import Model
 from circuitkit.engine.readout import MetricFunction
+from circuitkit.engine.space import ComponentSpace
 from circuitkit.errors import InputError
-from circuitkit.graph import Granularity, Graph
-from circuitkit.hookspecs import Intervention
+from circuitkit.graph.graph import graph_at
+from circuitkit.models.kernels.memory import OutOfMemory, attempt
+from circuitkit.models.model import Model
 from circuitkit.monitor import Monitor
+from circuitkit.plugins.offers import Intervention
 from circuitkit.processes import processes
 
 T = TypeVar("T")
@@ -28,11 +29,18 @@ T = TypeVar("T")
 
 @attrs.frozen(eq=False)
 class Experiment:
+    """A model, some examples, a metric and a way to ablate.
+
+    An algorithm is given one. It writes a function of a `Batch`, and passes that to `mean`, `total`
+    or `per_example`, which size the batches, show progress and share the rows between processes.
+    """
+
     model: Model
     examples: Sequence[Example]
     metric: MetricFunction
-    level: Granularity = "node"
+    level: str = "node"
     intervention: Intervention = "patching"
+    level_options: Any = attrs.field(default=None, kw_only=True)
     batch_size: int | None = None
     seed: int = 0
     everywhere: bool = False
@@ -41,26 +49,30 @@ class Experiment:
     """Hold on to the first few batches' runs, for code that goes over the examples many times."""
     monitor: Monitor = attrs.Factory(Monitor)
     checkpoint: Checkpoint = attrs.Factory(Checkpoint)
-    kept: batching.Kept = attrs.field(init=False, factory=batching.Kept)
+    cache: BatchCache = attrs.field(init=False, factory=BatchCache)
 
     def but(self, **changes: object) -> "Experiment":
-        """The same experiment with some settings changed."""
+        """Return the same experiment with some settings changed."""
         return attrs.evolve(self, **changes)  # type: ignore[arg-type]
 
     @cached_property
-    def graph(self) -> Graph:
-        return Graph(self.model.shape, self.level)
+    def graph(self) -> ComponentSpace:
+        """The components of the model at this level."""
+        return graph_at(self.level, self.model.shape, self.level_options)
 
     @cached_property
     def _estimate(self) -> Budget:
-        return Budget.of(self.model, self.graph, self.batch_size, max(self.live_tokens))
+        floats = self.graph.floats_per_token()
+        return Budget.of(self.model, floats, self.batch_size, max(self.live_tokens))
 
     @property
     def budget(self) -> Budget:
-        return self._estimate.under(self.model.strain)
+        """How much goes into one pass. It shrinks if memory runs out."""
+        return self._estimate.under(self.model.memory_pressure)
 
     @property
     def paired(self) -> bool:
+        """Whether the examples have corrupted prompts."""
         return self.examples[0].corrupted is not None
 
     @cached_property
@@ -71,25 +83,30 @@ class Experiment:
 
     @cached_property
     def live_tokens(self) -> list[int]:
-        """For each example, how many come after its start."""
+        """For each example, how many tokens come after its start."""
         return [e.length - start for e, start in zip(self.examples, self.starts, strict=True)]
 
     @cached_property
     def constants(self) -> Constants:
-        neurons = self.level == "neuron"
+        """The ablation values of a `zero` or a `mean` intervention."""
+        neurons = self.graph.records_neurons
         if self.intervention == "zero":
             return Constants.zeros(self.model, neurons)
         if self.intervention == "mean-positional" and len({e.clean for e in self.examples}) == 1:
             raise InputError("mean-positional needs two or more different prompts; use more rows")
         longest = max(len(example.clean) for example in self.examples)
         batches = self.but(everywhere=True).batches("Taking means")
-        return Constants.means(
-            self.model, neurons, batches, 1 if self.intervention == "mean" else longest
-        )
+        runs = ((batch.plan.packing.positions, batch.clean.activations) for batch in batches)
+        rows = 1 if self.intervention == "mean" else longest
+        return Constants.means(self.model, neurons, runs, rows)
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        """These examples in one pass, for an algorithm that draws its own samples."""
-        return Batch(self, indices)
+        """Return these examples as one batch, for an algorithm that draws its own samples."""
+        return Batch(self, self.graph, indices)
+
+    @property
+    def _batcher(self) -> Batcher:
+        return Batcher(self, self.graph, self.cache, self.reuse, self.monitor)
 
     @cached_property
     def _order(self) -> list[int]:
@@ -98,13 +115,13 @@ class Experiment:
         return sorted(rows, key=lambda row: (self.live_tokens[row], self.examples[row].clean))
 
     def batches(self, stage: str | None = None) -> Iterator[Batch]:
-        """Every example once. `batch.indices` says which, since they are regrouped by length."""
-        return batching.batches(self, self._order, stage)
+        """Yield every example once. They are regrouped by length, so see `batch.indices`."""
+        return self._batcher.batches(self._order, stage)
 
     def patiently(self, work: Callable[[], T], batch: Batch) -> T:
-        """`work` on a batch that cannot be split, tried again with less memory if that runs out."""
+        """Do `work` on a batch that cannot be split, with less memory if that runs out."""
         while isinstance(result := attempt(work), OutOfMemory):
-            batching.make_room(batch, can_split=False)
+            self._batcher.make_room(batch, can_split=False)
         return result
 
     @property
@@ -112,35 +129,37 @@ class Experiment:
         return len(self.examples) >= processes().count
 
     def every(self, work: Callable[[Batch], T]) -> Iterator[tuple[list[int], T]]:
-        """(indices, result) for all the examples, in every process."""
-        return batching.results(self, work, self._order, None, len(self.examples))
+        """Yield (indices, result) for all the examples, in every process."""
+        return self._batcher.results(work, self._order, None, len(self.examples))
 
     def share(
         self, work: Callable[[Batch], T], stage: str | None = None, skip: Collection[int] = ()
     ) -> Iterator[tuple[list[int], T]]:
-        """(indices, result) for this process's share of the examples, to be `joined`."""
+        """Yield (indices, result) for this process's share of the examples, to be `joined`."""
         shared = processes()
         own = self._order[shared.rank :: shared.count] if self._is_shared_out else self._order
-        return batching.results(
-            self, work, [index for index in own if index not in skip], stage, len(own)
-        )
+        due = [index for index in own if index not in skip]
+        return self._batcher.results(work, due, stage, len(own))
 
     def joined(self, sums: Tensor) -> Tensor:
-        """Sums over this process's examples -> over all of them."""
+        """Turn sums over this process's examples into sums over all of them."""
         return processes().sum(sums) if self._is_shared_out else self.agreed(sums)
 
     def agreed(self, values: Tensor) -> Tensor:
-        """The first process's copy of what each has computed whole, so that all go on alike."""
+        """Return the first process's copy of what each has computed, so that all go on alike."""
         return processes().first(values)
 
     def total(self, total: Callable[[Batch], Tensor], stage: str | None = None) -> Tensor:
-        """The sum of each batch's sum, on the CPU."""
+        """Return the sum of each batch's sum, on the CPU."""
         return self.joined(
             sum((part.cpu() for _, part in self.share(total, stage)), torch.zeros(()))
         )
 
     def mean(self, total: Callable[[Batch], Tensor], stage: str = "Scoring") -> Tensor:
-        """The mean over examples, from each batch's sum. It resumes, so call it once in a run."""
+        """Return the mean over examples, from each batch's sum.
+
+        It resumes an interrupted run, so call it only once in an algorithm.
+        """
         done, summed = self.checkpoint.load((set(), torch.zeros(())))
         for indices, part in self.share(total, stage, skip=done):
             done.update(indices)
@@ -149,7 +168,7 @@ class Experiment:
         return self.joined(summed) / len(self.examples)
 
     def per_example(self, values: Callable[[Batch], Tensor], stage: str | None = None) -> Tensor:
-        """Each batch's [..., example] values, joined on the CPU in the examples' order."""
+        """Join each batch's [..., example] values on the CPU, in the examples' order."""
         order, parts = [], []
         for indices, part in self.share(values, stage):
             order += indices
@@ -159,8 +178,8 @@ class Experiment:
         return self.joined(whole.index_copy(-1, torch.tensor(order), own))
 
     def output(self, batch: Batch, name: str) -> Tensor:
-        """[1, read, d_model] of the `clean` or `corrupted` run, from an earlier pass if any."""
-        kept, keys = self.kept.outputs, batching.output_keys(batch, name)
+        """Return the [1, read, d_model] of the `clean` or `corrupted` run, made only once."""
+        kept, keys = self.cache.outputs, output_keys(batch, name)
         if all(key in kept for key in keys):
             return torch.cat([kept[key] for key in keys], 1)
         return getattr(batch, name).hidden

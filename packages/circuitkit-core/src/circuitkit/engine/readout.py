@@ -7,36 +7,13 @@ import torch
 from torch import Tensor
 
 from circuitkit.data.example import Example
-from circuitkit.engine.products import Projection
+from circuitkit.models.unembedding import Unembedding
 
 
 def divergence(wanted: Tensor, logits: Tensor) -> Tensor:
-    """[..., vocabulary] logits -> [...] KL(wanted ‖ logits)"""
+    """Return the [...] KL(wanted ‖ logits) between two sets of [..., vocabulary] logits."""
     wanted = wanted.log_softmax(-1)
     return (wanted.exp() * (wanted - logits.log_softmax(-1))).sum(-1)
-
-
-@attrs.frozen
-class Unembedding:
-    projection: Projection
-    cap: float | None
-
-    @property
-    def vocabulary(self) -> int:
-        return len(self.projection.source)
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """[..., d_model] -> [..., vocabulary]"""
-        return self._capped(self.projection.project(hidden))
-
-    def at(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """[copy, read, d_model] and [read, k] -> [copy, read, k]"""
-        logits = torch.einsum("crd,rkd->crk", hidden, self.projection.source[tokens])
-        bias = self.projection.bias
-        return self._capped(logits if bias is None else logits + bias[tokens])
 
 
 def _padded(sets: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -58,6 +35,7 @@ class Targets:
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "Targets":
+        """Gather the examples' targets into tensors."""
         reads = [target for example in examples for target in example.targets]
         owners = [i for i, example in enumerate(examples) for _ in example.targets]
         return cls(
@@ -68,12 +46,18 @@ class Targets:
         )
 
     def per_example(self, values: Tensor) -> Tensor:
-        """[copy, read] -> [copy, example], summing over a several-token answer."""
+        """Turn [copy, read] values into [copy, example], summing over an answer's tokens."""
         return values.new_zeros(len(values), self.examples).index_add(1, self.example, values)
 
 
 @attrs.frozen
 class Readout:
+    """What a metric is given: a run's outputs where the answers are, and the answers.
+
+    A *read* is one position whose next token is scored; most examples have one. A *copy* is one of
+    the variants of the batch that ran side by side. A metric returns a [copy, read] tensor.
+    """
+
     hidden: Tensor
     """[copy, read, d_model] after the final norm."""
     targets: Targets
@@ -81,28 +65,28 @@ class Readout:
     _clean_hidden: Callable[[], Tensor]
 
     def logits(self) -> Tensor:
-        """[copy, read, vocabulary]"""
+        """Return all the [copy, read, vocabulary] logits. `right` and `wrong` are far cheaper."""
         return self.unembedding(self.hidden)
 
     def clean_logits(self) -> Tensor:
-        """[1, read, vocabulary] of the whole model on the clean prompts."""
+        """Return the [1, read, vocabulary] logits of the whole model on the clean prompts."""
         return self.unembedding(self._clean_hidden())
 
     def pooled(self, tokens: Tensor) -> Tensor:
-        """[read, k] -> [copy, read] The log-sum-exp of these tokens' logits; for one, its logit."""
+        """Return the [copy, read] log-sum-exp of the logits of [read, k] tokens."""
         logits = self.unembedding.at(self.hidden, tokens)
         return logits.masked_fill(tokens < 0, -torch.inf).logsumexp(-1)
 
     def right(self) -> Tensor:
-        """[copy, read] The answer's logit."""
+        """Return the answer's [copy, read] logit. Several right answers are pooled."""
         return self.pooled(self.targets.right)
 
     def wrong(self) -> Tensor:
-        """[copy, read] The foil's logit."""
+        """Return the foil's [copy, read] logit. Several foils are pooled."""
         return self.pooled(self.targets.wrong)
 
     def log_probability(self) -> Tensor:
-        """[copy, read] The answer's."""
+        """Return the answer's [copy, read] log-probability."""
         return self.right() - self.logits().logsumexp(-1)
 
 

@@ -23,28 +23,30 @@ def _pattern(phrases: Iterable[str]) -> re.Pattern[str]:
 
 
 def mentions(text: str | None, phrase: str) -> int:
+    """Count the times that a phrase stands in the text as whole words."""
     return len(_pattern([phrase]).findall(text)) if text and phrase in text else 0
 
 
 def replaced(text: str, changes: Mapping[str, str]) -> str:
-    """Whole words only, and all at once, so that two can change places."""
+    """Replace whole words only, and all at once, so that two can change places."""
     return _pattern(changes).sub(lambda match: changes[match[0]], text)
 
 
 def corrupted_by(row: Row, changes: Mapping[str, str]) -> Row:
-    """An answer that is among the words changed is changed with them."""
+    """Corrupt a row by these changes. An answer that is among them is changed into the foil."""
     foil = replaced(row.answer, changes) if row.answer.strip() in changes else None
     return attrs.evolve(row, corrupted_prompt=replaced(row.prompt, changes), corrupted_answer=foil)
 
 
 def varied_by(row: Row, changes: Mapping[str, str]) -> Row:
+    """Make these changes in every part of a row."""
     parts = ("prompt", "answer", "corrupted_prompt", "corrupted_answer")
     texts: dict[str, Any] = {p: replaced(text, changes) for p in parts if (text := getattr(row, p))}
     return attrs.evolve(row, **texts)
 
 
 def carried_over(row: Row, prompt: str) -> Row | None:
-    """The row with this new prompt, and the same edit made to its corrupted one.
+    """Return the row with this new prompt, and the same edit made to its corrupted one.
 
     None if the edit touches the words in which the two prompts differ.
     """
@@ -70,25 +72,29 @@ def carried_over(row: Row, prompt: str) -> Row | None:
 
 
 class BaseStrategy(Generic[OptionsT]):
+    """A strategy's options and context, and the helpers that most strategies need."""
+
     def __init__(self, options: OptionsT, context: Context) -> None:
         self.options, self.context = options, context
 
     def draws(self, row: Row) -> random.Random:
-        """Seeded by the row, so that its corruption does not depend on which others are used."""
+        """Return draws seeded by the row, so that its corruption depends on no other row."""
         return random.Random(f"{self.context.seed} {row.prompt}")
 
     def shuffled(self, row: Row, items: Iterable[Any]) -> Iterator[Any]:
+        """Go through the items in an order of the row's own."""
         listed = list(items)
         self.draws(row).shuffle(listed)
         return iter(listed)
 
     def length(self, text: str | None) -> int:
+        """Count a text's tokens."""
         return len(
             self.context.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         )
 
     def closest_in_length(self, row: Row, candidates: Iterable[Row]) -> Row | None:
-        """The first whose corrupted prompt has as many tokens as the clean one, or the nearest."""
+        """Return the first whose two prompts have as many tokens, or else the nearest."""
         wanted, best, least = self.length(row.prompt), None, float("inf")
         for candidate in itertools.islice(candidates, CANDIDATES_TRIED):
             if (gap := abs(self.length(candidate.corrupted_prompt) - wanted)) < least:
@@ -99,6 +105,7 @@ class BaseStrategy(Generic[OptionsT]):
 
 
 def load_pipeline(kind: str, name: str, key: str, **settings: Any) -> Any:
+    """Load a transformers pipeline. `key` is the option that named its model."""
     import transformers  # slow, and most strategies need no model
 
     try:

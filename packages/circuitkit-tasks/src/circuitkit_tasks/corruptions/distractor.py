@@ -22,6 +22,8 @@ NEUTRAL = (
 
 
 class DistractorInjectionCorruption(BaseStrategy[Distractor]):
+    """The `distractor` strategy."""
+
     def _sentence(self, row: Row) -> str:
         answers = [text.strip() for text in (row.answer, row.corrupted_answer) if text]
         if self.options.distractor_source == "task" and not self.options.corpus:
@@ -54,7 +56,9 @@ class DistractorInjectionCorruption(BaseStrategy[Distractor]):
         return f"{row.prompt[:place]}{sentence} {row.prompt[place:]}"
 
     def corrupt(self, row: Row) -> Row | None:
+        """Add a sentence to make the corrupted prompt."""
         return attrs.evolve(row, corrupted_prompt=self._distracted(row))
 
     def vary(self, row: Row) -> Row | None:
+        """Add the same sentence to both prompts."""
         return carried_over(row, self._distracted(row))

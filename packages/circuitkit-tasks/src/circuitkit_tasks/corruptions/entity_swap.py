@@ -33,6 +33,8 @@ def _type(name: str) -> str:
 
 
 class EntitySwapCorruption(BaseStrategy[EntitySwap]):
+    """The `entity_swap` strategy."""
+
     def __init__(self, options: EntitySwap, context: Context) -> None:
         super().__init__(options, context)
         self.pool = {_type(kind): names for kind, names in options.entity_pool.items()}
@@ -50,6 +52,7 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
             )
 
     def read_ahead(self, rows: Sequence[Row]) -> None:
+        """Find the entities of many prompts at once."""
         prompts = sorted(
             {row.prompt for row in rows} - self._found.keys(), key=lambda p: (len(p), p)
         )
@@ -100,7 +103,7 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
         return iter(known) if known or kind in self.pool else fresh(self._proposed(row, name, kind))
 
     def corrupt(self, row: Row) -> Row | None:
-        """Changes whose answer can be known come first: the answer itself, or into another row."""
+        """Replace an entity, by a change whose answer can be known if there is one."""
         answer = row.answer.strip()
         entities = sorted(
             self._entities(row).items(), key=lambda e: (e[0] != answer, -row.prompt.rfind(e[0]))
@@ -122,7 +125,7 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
         return fallback
 
     def vary(self, row: Row) -> Row | None:
-        """Renames the answer and foil if the prompt names them; else a person both prompts name."""
+        """Rename the answer and foil if the prompt names them, or else a person in both."""
         entities = self._entities(row)
         changes: dict[str, str] = {}
         named = [

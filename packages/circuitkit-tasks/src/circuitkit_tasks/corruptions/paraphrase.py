@@ -52,7 +52,7 @@ def _facts(text: str) -> list[str]:
 
 
 def is_faithful(row: Row, text: str) -> bool:
-    """Whether a rewriting keeps the names, numbers and ending, and gives no answer away."""
+    """Say whether a rewriting keeps the names, numbers and ending, and gives no answer away."""
     answer, old, new = row.answer.strip(), row.prompt.split(), text.split()
     return (
         old != new
@@ -96,6 +96,7 @@ class ParaphraseCorruption(BaseStrategy[Paraphrase]):
         return writer
 
     def read_ahead(self, rows: Sequence[Row]) -> None:
+        """Have the model rewrite many prompts at once."""
         if self.options.mode == "surface":
             return
         shown = [
@@ -150,9 +151,11 @@ class ParaphraseCorruption(BaseStrategy[Paraphrase]):
         )
 
     def corrupt(self, row: Row) -> Row | None:
+        """Reword the prompt by the model or, failing that, by rules."""
         return attrs.evolve(row, corrupted_prompt=self._by_model(row) or self._by_rules(row))
 
     def vary(self, row: Row) -> Row | None:
+        """Reword both prompts alike."""
         rewritten = self._by_model(row)
         return (carried_over(row, rewritten) if rewritten else None) or carried_over(
             row, self._by_rules(row)

@@ -42,6 +42,8 @@ def _pairs(words: list[Word], participants: list[Word]) -> list[tuple[Word, Word
 
 
 class RoleSwapCorruption(BaseStrategy[RoleSwap]):
+    """The `role_swap` strategy."""
+
     def _around_the_answer(self, row: Row, words: list[Word]) -> dict[str, str]:
         """If the answer is a participant, it changes places with its counterpart."""
         participants, answer = _participants(row.prompt, words), row.answer.strip()
@@ -55,6 +57,7 @@ class RoleSwapCorruption(BaseStrategy[RoleSwap]):
         return {answer: _bare(others[0]), _bare(others[0]): answer} if others else {}
 
     def corrupt(self, row: Row) -> Row | None:
+        """Exchange two participants."""
         words = tagged(row.prompt)
         if changes := self._around_the_answer(row, words):
             return corrupted_by(row, changes)
@@ -80,6 +83,6 @@ class RoleSwapCorruption(BaseStrategy[RoleSwap]):
         return attrs.evolve(row, corrupted_prompt=swapped, corrupted_answer=None)
 
     def vary(self, row: Row) -> Row | None:
-        """Only where the answer is a participant, since otherwise the new answer is unknown."""
+        """Exchange them in both prompts, but only if the answer is one and so stays known."""
         changes = self._around_the_answer(row, tagged(row.prompt))
         return varied_by(row, changes) if changes else None

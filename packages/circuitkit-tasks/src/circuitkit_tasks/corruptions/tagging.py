@@ -25,6 +25,8 @@ AUXILIARIES = frozenset("am is are was were be been being has have had do does d
 
 @attrs.frozen
 class Word:
+    """A word or a punctuation mark, with its place in the text and its part of speech."""
+
     text: str
     start: int
     tag: str
@@ -32,18 +34,19 @@ class Word:
 
     @property
     def end(self) -> int:
+        """Where it ends in the text."""
         return self.start + len(self.text)
 
     @property
     def kind(self) -> str:
-        """Universal, as spaCy has it."""
+        """Its universal part of speech, as spaCy has it."""
         if self.text.lower() in AUXILIARIES:
             return "AUX"
         return next((name for name, start in UNIVERSAL.items() if self.tag.startswith(start)), "X")
 
 
 def tagged(text: str) -> list[Word]:
-    """Words and punctuation."""
+    """Return a text's words and punctuation."""
     from textblob.en import lexicon, parser  # it imports nltk, which is slow
 
     matches = list(re.finditer(r"\w+(?:-\w+)*|['’]\w+|\S", text))
@@ -64,7 +67,7 @@ def tagged(text: str) -> list[Word]:
 
 @functools.cache
 def common_words() -> dict[str, list[str]]:
-    """For each tag, its 300 commonest words."""
+    """Return for each tag its 300 commonest words."""
     from textblob.en import lexicon, spelling
 
     by_tag = defaultdict(list)

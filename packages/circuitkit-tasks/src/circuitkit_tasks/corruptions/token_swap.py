@@ -29,6 +29,8 @@ def _with(prompt: str, word: Word, text: str) -> str:
 
 
 class TokenSwapCorruption(BaseStrategy[TokenSwap]):
+    """The `token_swap` strategy."""
+
     def __init__(self, options: TokenSwap, context: Context) -> None:
         super().__init__(options, context)
         self.vocab = {tag.upper(): words for tag, words in options.vocab.items()}
@@ -136,7 +138,7 @@ class TokenSwapCorruption(BaseStrategy[TokenSwap]):
         return sorted(fits, key=lambda w: (w is words[-1], rank.get(w.kind, 0), -w.start))
 
     def corrupt(self, row: Row) -> Row | None:
-        """Changes whose answer can be known come first: the answer itself, or into another row."""
+        """Replace a word, by a change whose answer can be known if there is one."""
         if self.options.positions:
             return self._at_positions(row, [w for w in tagged(row.prompt) if w.text[0].isalnum()])
         words = self._eligible(row)
@@ -155,7 +157,7 @@ class TokenSwapCorruption(BaseStrategy[TokenSwap]):
         return None
 
     def vary(self, row: Row) -> Row | None:
-        """Changes a common noun or adjective that has no plain bearing on the answer."""
+        """Change a common noun or adjective that has no plain bearing on the answer."""
         answers = f"{row.answer} {row.corrupted_answer}"
         for word in self._eligible(row):
             incidental = mentions(row.prompt, word.text) == 1 and not mentions(answers, word.text)

@@ -62,6 +62,7 @@ def _ioi(counterfactual: str, repeats_receiver: bool, tokenizer: Any) -> Draw:
 
 
 def ioi(options: Ioi) -> Task:
+    """Return the indirect object identification task."""
     return generated("ioi", functools.partial(_ioi, options.counterfactual, False))
 
 

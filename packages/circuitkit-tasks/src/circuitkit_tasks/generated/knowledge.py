@@ -4,9 +4,10 @@ import functools
 import random
 from typing import Any
 
-from circuitkit import Row, multiple_choice
+from circuitkit import Row
 from circuitkit_tasks.generated.splits import Draw, generated
 from circuitkit_tasks.generated.words import alike, tokens_of
+from circuitkit_tasks.task_files.choices import multiple_choice
 
 CAPITALS = dict(
     pair.split(":")

@@ -41,6 +41,6 @@ def _rows(
 
 
 def generated(name: str, drawer: Callable[[Any], Draw], metric: str = "logit_diff") -> Task:
-    """`drawer` takes a tokenizer. The prompts are text to continue, not chat."""
+    """Return a task of prompts to continue, with test rows apart. `drawer` takes a tokenizer."""
     rows, test_rows = (functools.partial(_rows, name, drawer, aside) for aside in (False, True))
     return Task(name=name, rows=rows, test_rows=test_rows, metric=metric, chat_template_mode="off")

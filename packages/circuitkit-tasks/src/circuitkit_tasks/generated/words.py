@@ -8,7 +8,7 @@ from circuitkit import InputError
 
 
 def tokens_of(tokenizer: Any, word: str) -> tuple[int, ...]:
-    """The tokens of `word` after a space, in mid-sentence."""
+    """Return the tokens of `word` after a space, in mid-sentence."""
     before, after = (
         tokenizer.encode(text, add_special_tokens=False) for text in ("to", f"to {word}")
     )
@@ -16,7 +16,7 @@ def tokens_of(tokenizer: Any, word: str) -> tuple[int, ...]:
 
 
 def alike(tokenizer: Any, words: Iterable[str], least: int) -> list[str]:
-    """The words of the shortest token length that at least `least` of them have."""
+    """Return the words of the shortest token length that at least `least` of them have."""
     by_length: dict[int, dict[tuple[int, ...], str]] = defaultdict(dict)
     for word in words:
         tokens = tokens_of(tokenizer, word)

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from circuitkit import InputError, Record, Request, column_key
+from circuitkit import InputError, Record, Request
+from circuitkit.data.records import column_key
 from circuitkit_tasks.sources.text_file import FileOptions, read_lines
 
 SEPARATORS = ",;\t|"
@@ -80,6 +81,7 @@ class _Shifts:
 
 
 def read(options: FileOptions, request: Request) -> Iterator[Record]:
+    """Yield a table's records, whatever its separator and wherever its header is."""
     lines = read_lines(options, request)
     first = list(itertools.islice(lines, TITLE_LINES))
     if not any(line.strip() for line in first):

@@ -13,6 +13,8 @@ from circuitkit_tasks.sources.text_file import FileOptions, as_text
 
 @attrs.frozen(kw_only=True)
 class HubOptions:
+    """The keys of an `hf` source."""
+
     dataset_id: str
     config: str | None = None
     split: str = "test"
@@ -61,6 +63,7 @@ def _split(splits: dict[str, Any], options: HubOptions) -> Any:
 
 
 def read(options: HubOptions, request: Request) -> Iterator[Record]:
+    """Yield the records of one split."""
     dataset = _load(options, request)
     if isinstance(dataset, list):
         for reader, path in dataset:

@@ -13,6 +13,7 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda
 
 
 def read(options: FileOptions, request: Request) -> Iterator[Record]:
+    """Yield a record for each line that is not blank."""
     # After the first row, a missing key is an empty cell rather than a missing column.
     lenient = attrs.evolve(request, required=(), optional=request.required + request.optional)
     keys: tuple[str, ...] | None = None

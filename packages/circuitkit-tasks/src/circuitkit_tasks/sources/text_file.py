@@ -21,6 +21,8 @@ def _is_encoding(_: Any, __: Any, name: str) -> None:
 
 @attrs.frozen(kw_only=True)
 class FileOptions:
+    """The keys of a source that is a text file."""
+
     path: str
     encoding: str = attrs.field(default="utf-8", validator=_is_encoding)
     split: str | None = None
@@ -28,6 +30,7 @@ class FileOptions:
 
 
 def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
+    """Yield a file's lines, or refuse it by name if it is not text or is too large."""
     path, name = request.locate(options.path), options.path
     encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
     not_text = InputError(
@@ -58,7 +61,7 @@ def read_lines(options: FileOptions, request: Request) -> Iterator[str]:
 
 
 def as_text(value: Any) -> Any:
-    """A typed value as a cell. Null is an empty cell, and lists and objects hold text."""
+    """Return a typed value as a cell. Null is an empty cell, and lists and objects hold text."""
     if isinstance(value, list):
         return [as_text(item) for item in value]
     if isinstance(value, dict):

@@ -1,0 +1,136 @@
+"""Write the checkpoint, load it back as any user would, and measure what it gained."""
+
+import copy
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from circuitkit import Example, Experiment, InputError, Job, Model, Outcome, Readout
+from circuitkit.errors import is_out_of_memory
+from circuitkit_algos.export.card import model_card
+from circuitkit_algos.export.shrink import Shrunk
+
+TOLERANCE = 1e-3
+"""The reloaded logits may differ by this share of the largest, from summing in another order."""
+TIMED_SHAPE = (4, 128)
+
+
+@torch.no_grad()
+def _logits(model: Model, examples: Sequence[Example]) -> torch.Tensor:
+    with model.exact():
+        batch = Experiment(model, examples, Readout.right).batch(range(len(examples)))
+        return batch.readout(batch.clean.hidden).logits()
+
+
+@torch.no_grad()
+def _tokens_per_second(models: Sequence[Model]) -> list[float]:
+    """Each stock model's best of three forward passes, taken in turns."""
+    first, rows = models[0], TIMED_SHAPE[0]
+    draws = torch.Generator().manual_seed(0)
+    tokens = torch.randint(
+        first.unembedding.vocabulary, (rows, min(TIMED_SHAPE[1], first.context)), generator=draws
+    )
+    stocks: list[Any] = []
+    for model in models:
+        # float16 on a CPU is emulated, and hundreds of times slower than anyone would run it.
+        dtype = (
+            torch.float32
+            if model.stock.dtype == torch.float16 and first.device.type == "cpu"
+            else model.stock.dtype
+        )
+        ready = (model.stock.device, model.stock.dtype, model.stock.training) == (
+            first.device,
+            dtype,
+            False,
+        )
+        stocks.append(
+            model.stock if ready else copy.deepcopy(model.stock).to(first.device, dtype).eval()
+        )
+    best = [0.0] * len(stocks)
+    for _ in range(3):
+        for index, stock in enumerate(stocks):
+            start = time.perf_counter()
+            stock(tokens.to(first.device), use_cache=False, logits_to_keep=1)[0].cpu()
+            best[index] = max(best[index], tokens.numel() / (time.perf_counter() - start))
+    return best
+
+
+def _describe_size(shrunk: Shrunk) -> dict[str, str]:
+    shape = shrunk.model.shape
+    sizes = {
+        "layers": (shape.layers, len(shrunk.blocks)),
+        "heads per layer": (shape.heads, shrunk.heads),
+        "MLP width": (shape.d_mlp, shrunk.width),
+    }
+    smaller = [f"{name} {old:,} to {new:,}" for name, (old, new) in sizes.items() if new < old]
+    lines = {"Smaller in": "; ".join(smaller) or "nothing, so it is no smaller and no faster"}
+    counts = zip(shrunk.zeroed(), ("heads", "MLP neurons"), strict=True)
+    if zeroed := " and ".join(f"{count:,} of its {noun}" for count, noun in counts if count):
+        lines["Only zeroed"] = f"{zeroed}, because a stock config cannot leave them out"
+    return lines
+
+
+def _write(job: Job, shrunk: Shrunk, folder: Path) -> None:
+    # Saving refuses sampling settings that loading accepts, such as a lone temperature.
+    saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
+    saved.generation_config = transformers.GenerationConfig()
+    saved.save_pretrained(folder, state_dict=shrunk.state)
+    generation.to_json_file(folder / "generation_config.json")
+    for weights_file in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", weights_file)
+    shrunk.config().save_pretrained(folder)
+    job.model.tokenizer.save_pretrained(folder)
+
+
+def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
+    """Write a checkpoint that transformers loads, as small as its config allows, and check it."""
+    job.monitor.progress("Exporting", 0)
+    shrunk = Shrunk(job.model)
+    try:
+        _write(job, shrunk, folder)
+    except Exception as failure:  # safetensors and tokenizers each have their own for a full disk
+        if is_out_of_memory(failure):
+            raise
+        raise InputError(f"Cannot write the checkpoint: {failure}") from failure
+    job.monitor.progress("Exporting", 0.3)
+
+    stock, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    reloaded, examples = job.wrap(stock), job.fitting_rows.examples[:8]
+    expected = _logits(job.model, examples)
+    error = float((_logits(reloaded, examples) - expected).abs().max())
+    if any(loading.values()) or not error <= TOLERANCE * float(expected.abs().max()):
+        raise RuntimeError(
+            f"The checkpoint does not reload as the pruned model (logits off by {error:.2g}; "
+            f"{loading}), so it was not kept"
+        )
+    job.monitor.progress("Exporting", 0.6)
+
+    weights = [list(model.stock.parameters()) for model in (job.original, reloaded)]
+    measures: dict[str, Sequence[float]] = {
+        "Parameters": [sum(weight.numel() for weight in model) for model in weights],
+        "Bytes of weights": [sum(weight.nbytes for weight in model) for model in weights],
+    }
+    lines = _describe_size(shrunk)
+    lines["Reloaded"] = f"its logits match the pruned model's to {error:.1g}"
+    try:
+        speeds = _tokens_per_second([job.original, reloaded])
+        measures[f"Tokens per second ({job.model.device.type})"] = speeds
+    except (RuntimeError, MemoryError) as failure:
+        if not is_out_of_memory(failure):
+            raise
+        lines["Speed"] = "not measured, for lack of memory"
+    outcome = Outcome(
+        lines=lines,
+        effects={name: (before, after) for name, (before, after) in measures.items()},
+        values={"kept_layers": [block.index for block in shrunk.blocks], "logit_error": error},
+    )
+    (folder / "README.md").write_text(model_card(job, [*outcomes, outcome]), encoding="utf-8")
+    job.monitor.progress("Exporting", 1)
+    return outcome

@@ -1,0 +1,1 @@
+"""`Pipeline` and pipeline files: discovery, evaluation, applications and export in one go."""

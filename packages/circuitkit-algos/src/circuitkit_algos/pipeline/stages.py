@@ -1,0 +1,375 @@
+"""Discover, evaluate, apply and export on one load of the model, reusing what has not changed."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from circuitkit import (
+    Circuit,
+    Discovery,
+    InputError,
+    Job,
+    Model,
+    Monitor,
+    Outcome,
+    Report,
+    Workbench,
+    get_task,
+    load_circuit,
+)
+from circuitkit.config.document import Document, from_keywords, resolve
+from circuitkit.config.sections import ConfigLike, ModelConfig
+from circuitkit.plugins import defaults
+from circuitkit.processes import first_process_only, processes
+from circuitkit.storage.cache import Cache
+from circuitkit.storage.files import check_writable, read_json
+from circuitkit.storage.keys import inputs_key
+from circuitkit.storage.naming import set_aside
+from circuitkit.storage.native import files_of
+from circuitkit.workflow.circuit import task_for
+from circuitkit.workflow.loading import model_config_for, name_and_stock
+from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
+from circuitkit.workflow.plans.flat import request_from_call
+from circuitkit.workflow.plans.tasks import TaskLike
+from circuitkit.workflow.rendering import write_page
+from circuitkit.workflow.report import describe_performance
+from circuitkit.workflow.workbench import RECORD, REUSING
+from circuitkit_algos.pipeline.file import (
+    OUTPUT_DIR,
+    PipelinePlan,
+    Step,
+    read_application,
+    read_export,
+    read_page,
+    read_pipeline,
+)
+from circuitkit_algos.pipeline.sections import CustomData, ExportSection, custom_task
+
+REPORT = "faithfulness_report.json"
+
+
+class Pipeline:
+    """A chain of stages on one model and task, which writes its results under `output_dir`.
+
+    Each stage takes the keys of its section in a pipeline file, and returns the pipeline. `model`
+    is a name, or a loaded transformers model, which is never changed. `model_name` is the same.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        task: TaskLike | None = None,
+        *,
+        model_name: Any = None,
+        precision: str | None = None,
+        device: str | None = None,
+        device_map: str | Mapping[str, Any] | None = None,
+        output_dir: str | os.PathLike[str] = OUTPUT_DIR,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+        monitor: Monitor | None = None,
+    ) -> None:
+        if (model is None) == (model_name is None):
+            raise InputError("Pipeline takes one model, as `model=` or as `model_name=`")
+        name, self._stock = name_and_stock(model_name if model is None else model)
+        self._tokenizer = tokenizer
+        self._config = from_keywords(
+            ModelConfig,
+            name=name,
+            precision=precision,
+            device=device,
+            device_map=device_map,
+            trust_remote_code=trust_remote_code,
+        )
+        self.task = None if task is None else get_task(task)
+        self.output_dir, self.monitor = Path(output_dir), monitor or Monitor()
+        self.report: Report | None = None
+        self.outcomes: list[Outcome] = []
+        """What each application did, and then the export."""
+        self.written: list[Path] = []
+        self._loaded: Workbench | None = None
+        self._model_state: tuple[Any, ...] = ()
+        self._circuit: Circuit | None = None
+        self._allow_other_weights = False
+        self._applied: list[Outcome] = []
+        self._changed: Model | None = None
+        """The model as the applications left it. Only this latest copy is held."""
+
+    @classmethod
+    def from_artifact(
+        cls,
+        artifact_path: Circuit | str | os.PathLike[str],
+        model: Any = None,
+        task: TaskLike | None = None,
+        *,
+        model_name: Any = None,
+        precision: str | None = None,
+        tokenizer: Any = None,
+        allow_other_weights: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Start from a circuit or its file, by default with its own model and task."""
+        circuit = (
+            artifact_path if isinstance(artifact_path, Circuit) else load_circuit(artifact_path)
+        )
+        model, tokenizer = circuit.model_or(model_name if model is None else model, tokenizer)
+        config = model_config_for(circuit, model, precision=precision)
+        pipeline = cls(
+            config.name if model is None else model,
+            task_for(circuit, None if task is None else get_task(task)),
+            precision=config.precision,
+            tokenizer=tokenizer,
+            **settings,
+        )
+        pipeline._circuit, pipeline._allow_other_weights = circuit, allow_other_weights
+        return pipeline
+
+    @classmethod
+    def from_custom_data(
+        cls,
+        model_name: Any,
+        data_path: str | os.PathLike[str],
+        clean_prompt: str,
+        clean_answer: str,
+        corrupt_prompt: str | None = None,
+        corrupt_answer: str | None = None,
+        task_name: str | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Start from a data file, and a template with `{column}` names for each part of a row."""
+        custom = from_keywords(
+            CustomData,
+            path=data_path,
+            clean_prompt=clean_prompt,
+            clean_answer=clean_answer,
+            corrupt_prompt=corrupt_prompt,
+            corrupt_answer=corrupt_answer,
+            task_name=task_name,
+        )
+        return cls(model_name, custom_task(custom, resolve(Path(), custom.path)), **settings)
+
+    @classmethod
+    def run(
+        cls,
+        source: ConfigLike | PipelinePlan,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        monitor: Monitor | None = None,
+    ) -> Self:
+        """Run a pipeline file, after checking all of it."""
+        plan = source if isinstance(source, PipelinePlan) else read_pipeline(source, overrides)
+        request, settings = plan.discovery, attrs.asdict(plan.discovery.model)
+        folder = request.output_path.parent
+        pipeline = cls(
+            settings.pop("name"), request.task, output_dir=folder, monitor=monitor, **settings
+        )
+        for application, options in plan.applications:
+            application.run_check(pipeline._bench.model, options)
+        pipeline._discover(request)
+        if plan.evaluation:
+            pipeline._evaluate(plan.evaluation)
+        if plan.page:
+            pipeline._visualize(plan.page)
+        pipeline._apply_and_export(plan.applications, plan.export)
+        return pipeline
+
+    @property
+    def circuit(self) -> Circuit:
+        """The circuit that was discovered or given."""
+        if self._circuit is None:
+            raise InputError("There is no circuit yet; call discover() first")
+        return self._circuit
+
+    @property
+    def artifact_path(self) -> Path | None:
+        """The circuit's file."""
+        return self.circuit.artifact_path
+
+    @property
+    def model(self) -> Any:
+        """The transformers model as it was loaded."""
+        return self._bench.model.stock
+
+    @property
+    def engine(self) -> Model:
+        """The model as the applications so far left it, ready for an `Experiment`."""
+        if self._changed is None:
+            self._bench.model.reset()
+        return self._changed or self._bench.model
+
+    @property
+    def pruned_model(self) -> Any:
+        """The transformers model as the applications left it, or None."""
+        return self._changed and self._changed.stock
+
+    def discover(self, algorithm: Any = defaults.ALGORITHM, **settings: Any) -> Self:
+        """Find the circuit. `settings` are those of `circuitkit.discover`, less the model's."""
+        task = settings.pop("task", self.task)
+        request = request_from_call(
+            "discover()", self._config, task, algorithm=algorithm, **settings
+        )
+        request = request.in_folder(resolve(Path(), str(self.output_dir)))
+        check_writable(request.output_path)
+        self._discover(request)
+        return self
+
+    def evaluate(self, pillars: Sequence[str] | str | None = None, **settings: Any) -> Self:
+        """Judge the circuit on the original model, and keep the result as `report`."""
+        settings = {"allow_other_weights": self._allow_other_weights} | settings
+        self._evaluate(plan_evaluation(pillars=pillars, **settings))
+        return self
+
+    def apply(self, application: str, /, **options: Any) -> Self:
+        """Run an application on the model as the earlier ones left it."""
+        document = Document({}, f"{application}()")
+        step = read_application(document, options | {"type": application})
+        document.finish()
+        assert step
+        self._apply(step)
+        return self
+
+    def prune(
+        self, sparsity: float | None = None, scope: str | None = None, **options: Any
+    ) -> Self:
+        """Remove the weakest components from the weights, and repair the rest."""
+        return self.apply("prune", sparsity=sparsity, scope=scope, **options)
+
+    def check_export(self, path: str | os.PathLike[str], **settings: Any) -> ExportSection:
+        """Refuse now what `export` would refuse after the work."""
+        document = Document({"export": settings | {"path": path}}, "export()")
+        own_files = files_of(self._circuit) if self._circuit else []
+        export = read_export(document, self._config.name, *own_files)
+        document.finish()
+        assert export
+        return export
+
+    def export(self, path: str | os.PathLike[str], **settings: Any) -> Self:
+        """Write the model as the applications left it, as a checkpoint in the folder `path`."""
+        self._export(self.check_export(path, **settings))
+        return self
+
+    def visualize(self, mode: str = "graph", output: str | os.PathLike[str] | None = None) -> Self:
+        """Write the report page, by default under `output_dir`."""
+        document = Document({"visualize": {"mode": mode, "output": output}}, "visualize()")
+        page = read_page(document, self.output_dir)
+        document.finish()
+        assert page
+        self._visualize(page)
+        return self
+
+    def summary(self) -> Self:
+        """Print what the stages so far have found and written. `str(pipeline)` is that text."""
+        print(self)
+        return self
+
+    def __repr__(self) -> str:
+        task = self.task.name if self.task else "no task"
+        return f"<Pipeline: {self._config.name}, {task}>"
+
+    def __str__(self) -> str:
+        lines = [repr(self).strip("<>"), "No circuit yet"]
+        if self._circuit:
+            strongest = (f"{name} {score:+.3g}" for name, score in self._circuit.top(5).items())
+            lines[1:] = [repr(self._circuit).strip("<>"), f"Strongest: {', '.join(strongest)}"]
+            if performance := self._circuit.provenance.performance:
+                lines.append(describe_performance(performance))
+        lines += [repr(self.report)] if self.report else []
+        for outcome in self.outcomes:
+            lines += [f"{label}: {text}" for label, text in outcome.lines.items()]
+            lines += [
+                f"{name}: {before} before, {after} after" for name, before, after in outcome.table()
+            ]
+        return "\n".join(lines + [f"Wrote {path}" for path in dict.fromkeys(self.written)])
+
+    @property
+    def _bench(self) -> Workbench:
+        """Loaded when first needed, and anew if the user has edited the model since."""
+        if self._loaded is None:
+            self._loaded = Workbench(self._config, self.monitor, self._stock, self._tokenizer)
+        elif (model := self._loaded.model).state() != self._model_state:
+            self._loaded = Workbench(self._config, self.monitor, model.stock, model.tokenizer)
+        else:
+            return self._loaded
+        self._model_state = self._loaded.model.state()
+        return self._loaded
+
+    def _key(self, bench: Workbench, *inputs: Any) -> str | None:
+        circuit = self.circuit
+        own = self._config, circuit.fingerprint, circuit.selection
+        return inputs_key(bench.model, circuit.provenance.found_with.seed, own, inputs)
+
+    def _is_current(self, stage: str, key: str | None, files: list[Path]) -> bool:
+        if current := processes().all(Cache(self.output_dir).holds(stage, key, files)):
+            self.monitor.show(REUSING.format(stage))
+        return current
+
+    def _discover(self, request: Discovery) -> None:
+        self.task, self.report = request.task, None
+        self.outcomes, self._applied, self._changed = [], [], None
+        self._circuit = self._bench.circuit(request, "discovery")
+        self.written += files_of(self._circuit)[:1]
+        self._set_aside_old_report()
+
+    @first_process_only
+    def _set_aside_old_report(self) -> None:
+        report = self.output_dir / REPORT
+        with contextlib.suppress(InputError, LookupError, TypeError):
+            if read_json(report)["circuit"] != self.circuit.fingerprint:
+                set_aside(report.with_suffix(""), [report, report.with_suffix(".html")])
+
+    def _evaluate(self, plan: EvaluationPlan) -> None:
+        bench, path = self._bench, self.output_dir / REPORT
+        plan = attrs.evolve(plan, task=plan.task or self.task)
+        key = self._key(bench, plan.settings, plan.pillars, plan.task)
+        if self._is_current("evaluation", key, [path]):
+            self.report = Report.load(path, self.circuit)
+        else:
+            self.report = bench.evaluate(self.circuit, plan)
+            self.report.save_over_earlier(path)
+            Cache(self.output_dir).record("evaluation", key, [path])
+        self.written.append(path)
+
+    def _visualize(self, page: Path) -> None:
+        write_page(page, self.circuit, self.report)
+        self.written.append(page)
+
+    def _job(self, bench: Workbench) -> Job:
+        return bench.job(self.circuit, self.task, self._changed, self._allow_other_weights)
+
+    @first_process_only
+    def _apply(self, step: Step) -> None:
+        bench = self._bench
+        outcome = bench.apply(self._job(bench), *step)
+        self._changed = outcome.model or self._changed
+        self._applied.append(attrs.evolve(outcome, model=None))
+        self.outcomes.append(self._applied[-1])
+
+    @first_process_only
+    def _export(self, export: ExportSection) -> None:
+        if self._changed is None:
+            raise InputError(
+                "There is nothing to export: no application, such as prune, has changed the model"
+            )
+        bench = self._bench
+        self.outcomes.append(
+            bench.export(self._job(bench), self._applied, export.folder, export.format)
+        )
+        self.written.append(export.folder)
+
+    @first_process_only
+    def _apply_and_export(self, steps: list[Step], export: ExportSection | None) -> None:
+        """Applications leave no file but the export, so they are reused only together with it."""
+        key = self._key(self._bench, self.task, steps, export) if export else None
+        if export and self._is_current("export", key, sorted(export.folder.glob("[!.]*"))):
+            self.outcomes = [Outcome(**record) for record in read_json(export.folder / RECORD)]
+            self.written.append(export.folder)
+            return
+        for step in steps:
+            self._apply(step)
+        if export:
+            self._export(export)
+            Cache(self.output_dir).record("export", key, sorted(export.folder.glob("[!.]*")))

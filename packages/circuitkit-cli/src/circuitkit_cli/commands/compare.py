@@ -1,0 +1,182 @@
+"""`compare`: algorithms × tasks × models, into one table."""
+
+import itertools
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import rich_click as click
+
+from circuitkit import Discovery, InputError, Monitor, read_discovery
+from circuitkit.errors import first_line
+from circuitkit.storage.files import check_writable, csv_bytes, shareable, write_files
+from circuitkit.workflow.plans.evaluation import plan_evaluation
+from circuitkit_cli.display import console, in_flags, say, table
+from circuitkit_cli.flags import parse_settings
+from circuitkit_cli.startup import reuse_freed_memory
+
+COLUMNS = (
+    "model",
+    "task",
+    "algorithm",
+    "level",
+    "cpr",
+    "cmd",
+    "seconds",
+    "peak_gb",
+    "rows",
+    "note",
+    "circuit",
+)
+
+
+def _peak_gigabytes(device: Any) -> float | None:
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024)
+        / 1e9
+    )
+
+
+def _measure(overrides: dict[str, Any], folder: Path, rows: str | None) -> dict[str, Any]:
+    """One cell. It runs in a process of its own, so that its peak memory is its own."""
+    from circuitkit import Workbench
+    from circuitkit.storage.cache import Cache
+    from circuitkit.storage.keys import inputs_key
+
+    reuse_freed_memory()
+    request, cache = read_discovery({}, overrides).in_folder(folder), Cache(folder)
+    bench = Workbench(request.model, Monitor(quiet=True))
+    plan = plan_evaluation(
+        pillars="curve", n_examples=rows, n_random_rankings=0, target_faithfulness=0
+    )
+    inputs = request.resolved(), request.task, plan.settings
+    key = inputs_key(bench.model, request.settings.seed, inputs)
+    for known_key, cell in cache.intact_values():
+        if key and key == known_key:
+            return cell | {"reused": True}
+    start = time.perf_counter()
+    circuit = bench.discover(request, write=True)
+    seconds, peak = time.perf_counter() - start, _peak_gigabytes(bench.model.device)
+    report, path = bench.evaluate(circuit, plan), circuit.artifact_path
+    assert path
+    note = "" if report["held_out"] else "evaluated on seen rows"
+    cell = _labels(overrides, request) | {
+        "cpr": report["cpr"],
+        "cmd": report["cmd"],
+        "seconds": seconds,
+        "peak_gb": peak,
+        "rows": len(circuit.provenance.lines),
+        "note": "no signal" if report["undefined"] else note,
+        "circuit": path.name,
+    }
+    cache.record(f"compare {path.name}", key, [path], cell)
+    return cell
+
+
+def _labels(overrides: dict[str, Any], request: Discovery) -> dict[str, str]:
+    return {
+        "model": shareable(overrides["model.name"]),
+        "task": request.task.name,
+        "algorithm": request.algorithm.name,
+        "level": request.settings.level,
+    }
+
+
+def _write_table(folder: Path, finished: list[dict[str, Any]]) -> list[list[Any]]:
+    """This run's cells go after those of earlier runs, which were not checked again."""
+    from circuitkit.storage.cache import Cache
+
+    own = {cell.get("circuit") for cell in finished}
+    earlier = [
+        cell | {"note": "; ".join(filter(None, (cell["note"], "earlier run")))}
+        for _, cell in Cache(folder).intact_values()
+        if cell["circuit"] not in own
+    ]
+    rows = [[cell.get(column) for column in COLUMNS] for cell in (*earlier, *finished)]
+    write_files({folder / "table.csv": csv_bytes([COLUMNS, *rows])})
+    return rows
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+@click.command()
+@click.option("-m", "--models", required=True, metavar="A,B")
+@click.option("-t", "--tasks", required=True, metavar="A,B", help="Names or task files.")
+@click.option("-a", "--algorithms", required=True, metavar="A,B")
+@click.option("-l", "--level", metavar="LEVEL", help="node (default), neuron or edge.")
+@click.option("-n", "--num-examples", metavar="N", help="Rows for discovery and for evaluation.")
+@click.option("--precision", metavar="DTYPE")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set any key of the discovery config.",
+)
+@click.option(
+    "-o",
+    "--output",
+    default="results/compare",
+    metavar="DIR",
+    help="Gets table.csv and the circuits.",
+)
+def compare(
+    models: str,
+    tasks: str,
+    algorithms: str,
+    level: str | None,
+    num_examples: str | None,
+    precision: str | None,
+    settings: tuple[str, ...],
+    output: str,
+) -> None:
+    """Tabulate CPR, CMD, time and memory. A rerun keeps finished cells and earlier rows."""
+    folder, shared = (
+        Path(output),
+        parse_settings(settings, ("model", "discovery", "pruning"), "discovery."),
+    )
+    check_writable(folder / "table.csv")
+    flags = {
+        "discovery.level": level,
+        "model.precision": precision,
+        "discovery.data_params.num_examples": num_examples,
+    }
+    shared |= {key: value for key, value in flags.items() if value is not None}
+    jobs = {}
+    for model, task, algorithm in itertools.product(
+        *([name.strip() for name in names.split(",")] for names in (models, tasks, algorithms))
+    ):
+        overrides = dict(shared)
+        overrides |= {"model.name": model, "discovery.task": task, "discovery.algorithm": algorithm}
+        request = read_discovery({}, overrides)  # every cell is checked before any is run
+        jobs[repr(request.resolved())] = overrides, _labels(overrides, request)
+    finished: list[dict[str, Any]] = []
+    for number, (overrides, labels) in enumerate(jobs.values(), 1):
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                cell = pool.submit(_measure, overrides, folder, num_examples).result()
+        except (InputError, RuntimeError, MemoryError) as error:  # it must not end a sweep
+            cell = {"note": in_flags(first_line(error))}
+        finished.append(labels | cell)
+        kept = " (kept from before)" * cell.get("reused", 0)
+        progress = f"[{number}/{len(jobs)}] {', '.join(labels.values())}{kept}"
+        console(stderr=True).print(progress, soft_wrap=True)
+        rows = _write_table(folder, finished)
+    table(COLUMNS[:-1], [list(map(_shown, row[:-1])) for row in rows], numbers=COLUMNS[4:9])
+    say(f"\nWrote {folder / 'table.csv'}")
+    if failures := sum("circuit" not in cell for cell in finished):
+        raise InputError(f"{failures} of {len(jobs)} cells failed; see the table's notes")

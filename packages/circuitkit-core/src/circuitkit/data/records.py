@@ -1,0 +1,54 @@
+"""What a task file asks of a source, and what the source gives back."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from circuitkit.config.document import resolve
+from circuitkit.errors import InputError, suggest
+
+
+def column_key(name: str) -> str:
+    """Return the same key for all spellings: `Corrupted Answer` is `corrupted_answer`."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+@attrs.frozen
+class Record:
+    """One row of a source: its line, and its cells under the names asked for."""
+
+    line: int
+    cells: Mapping[str, Any]
+    """Text, or lists and dicts of text."""
+
+
+@attrs.frozen
+class Request:
+    """What a task file asks of its source."""
+
+    folder: Path
+    """Where relative paths start."""
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+    def locate(self, name: str) -> Path:
+        """Return the path that a file's name in the task file means."""
+        return resolve(self.folder, name)
+
+    def match(self, header: Iterable[str], origin: object) -> dict[str, str]:
+        """Map each name asked for to the column that has it, however it is cased or joined."""
+        columns, found = list(header), {}
+        for name in (*self.required, *self.optional):
+            same = [column for column in columns if column == name] or [
+                column for column in columns if column_key(column) == column_key(name)
+            ]
+            if len(same) > 1:
+                raise InputError(f"{origin} has {len(same)} columns named '{name}'; keep one")
+            if same:
+                found[name] = same[0]
+            elif name in self.required:
+                raise InputError(f"{origin} has no column '{name}'; {suggest(name, columns[:30])}")
+        return found

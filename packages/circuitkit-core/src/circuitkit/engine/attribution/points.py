@@ -1,0 +1,147 @@
+"""Take the metric's gradient at some points, and turn it into scores.
+
+Attribution patching scores a component by ⟨Δ, gradient⟩, where Δ is its clean output minus its
+ablation value. For each point:
+
+1. Run forward, with one site moved part of the way towards its ablation value.
+2. Differentiate the metric at the tensors that the level's probe has noted.
+3. Add those gradients to a running sum.
+
+The product with Δ is linear in the gradient, so it is taken once, on the sum.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from circuitkit.engine.runs import Runs
+from circuitkit.engine.space import ComponentSpace, GradientSum
+from circuitkit.graph.nodes import INPUT_SITE, entering_site, layer_of
+from circuitkit.models.overrides import Overrides
+from circuitkit.models.walk import Activations, Edit, Groups
+
+
+@attrs.frozen
+class Point:
+    """Where to take a gradient. By default, on the clean run."""
+
+    alpha: float = 1.0
+    """Moves `site` from its clean value (1) towards its ablation value (0)."""
+    site: int = 0
+    """0 is `input`; 1 + 2l is the heads of layer l, and 2 + 2l its MLP. The pass starts at its
+    layer, and what comes before that scores zero."""
+    edit: Edit | None = attrs.field(default=None, kw_only=True)
+    overrides: Overrides | None = attrs.field(default=None, kw_only=True)
+    corrupted: bool = attrs.field(default=False, kw_only=True)
+    """Run the corrupted prompts, at their own lengths, in place of the clean ones."""
+
+    @property
+    def first_layer(self) -> int:
+        """The layer at which the pass starts."""
+        return max(0, layer_of(self.site))
+
+
+def _empty_sum(runs: Runs, space: ComponentSpace, point: Point) -> GradientSum:
+    return space.gradient_sum(runs, bool(point.overrides and point.overrides.freezes_norms))
+
+
+class Differentiable:
+    """A forward pass at a point, which can be differentiated more than once.
+
+    Further points, which differ only in `alpha`, run beside it as copies.
+    """
+
+    def __init__(self, runs: Runs, space: ComponentSpace, point: Point, *beside: Point) -> None:
+        if point == Point(alpha=0) and runs.lined_up:
+            point = Point(corrupted=True)  # the same pass, and one that is needed anyway
+        self.runs, self.space, self.point = runs, space, point
+        edit = self._edit([each.alpha for each in (point, *beside)])
+        self.probe = _empty_sum(runs, space, point).probe(edit, point.first_layer)
+        with torch.enable_grad():
+            runs.walk(self.probe, 1 + len(beside), point.overrides, point.corrupted)
+            # A gradient at either end of the path records that end's run as it goes.
+            if point == Point(corrupted=point.corrupted):
+                runs.remember(self.probe, point.corrupted)
+            self.objective = runs.metric(runs.at_reads(self.probe.output, point.corrupted)).sum()
+
+    def _edit(self, alphas: list[float]) -> Edit:
+        """The edit that puts each copy at its point. All that it reads is computed here, first."""
+        runs, point = self.runs, self.point
+        ablated = None if alphas == [1] else runs.ablated[point.site]
+        weights = torch.tensor(alphas, dtype=torch.float, device=runs.model.device)[:, None, None]
+        late_start = None
+        if point.first_layer:
+            late_start = runs.clean_streams[entering_site(point.first_layer)]
+
+        def edit(site: int, value: Tensor) -> Tensor:
+            if site == INPUT_SITE and late_start is not None:
+                value = late_start.expand(len(alphas), -1, -1)
+            if site == point.site and ablated is not None:
+                value = torch.lerp(ablated, value, weights)
+            if point.edit:
+                value = point.edit(site, value)
+            return value.detach().requires_grad_() if site == INPUT_SITE else value
+
+        return edit
+
+    def delta(self) -> Activations:
+        """Return Δ at this pass's tokens, which may be the corrupted prompts' own."""
+        delta, partners = self.runs.delta, self.runs.partners
+        if not self.point.corrupted or partners is None:
+            return delta
+        tokens = self.probe.output.shape[1]
+        return [
+            site.new_zeros(tokens, site.shape[1]).index_add_(0, partners, site) for site in delta
+        ]
+
+    def gradients(self, again: bool) -> Sequence[Tensor]:
+        """Return the gradient at each of the probe's taps. `again` keeps the pass for another."""
+        taps = self.probe.taps
+        return torch.autograd.grad(self.objective, taps, retain_graph=again, materialize_grads=True)
+
+    def attribution(self, groups: Groups | None = None) -> Tensor:
+        """Make one more backward pass, and return [component] sums or [group, component]."""
+        sums = _empty_sum(self.runs, self.space, self.point)
+        sums.add(self.probe, self.gradients(again=True), copy=0)
+        return sums.multiply(self.delta(), groups)
+
+
+def _stacks(points: Iterable[Point], most: int) -> list[list[Point]]:
+    """The points of each pass. A small batch would leave the products short of rows."""
+    stacks: list[list[Point]] = []
+    for is_plain, run in groupby(points, lambda p: 0 < p.alpha < 1 and not (p.edit or p.overrides)):
+        members, size = list(run), most if is_plain else 1
+        stacks += [members[start : start + size] for start in range(0, len(members), size)]
+    return stacks
+
+
+def attribute(
+    runs: Runs,
+    space: ComponentSpace,
+    points: Sequence[Point],
+    groups: Groups | None,
+    progress: Callable[[float], None],
+) -> Tensor:
+    """Return ⟨Δ, the mean gradient over `points`⟩. Like points share one sum."""
+    scores: Any = 0
+    done = 0
+    for _, like in groupby(points, attrgetter("site", "overrides", "corrupted")):
+        stacks, sums = _stacks(like, runs.copies), None
+        for stack in stacks:
+            run = Differentiable(runs, space, *stack)
+            gradients = run.gradients(again=False)
+            for copy, point in enumerate(stack):
+                sums = sums or _empty_sum(runs, space, point)
+                sums.add(run.probe, gradients, copy)
+                is_last = stack is stacks[-1] and copy == len(stack) - 1
+                if sums.is_full or is_last:
+                    scores, sums = scores + sums.multiply(run.delta(), groups), None
+            del run, gradients  # they would otherwise outlive the next pass's allocations
+            done += len(stack)
+            progress(done / len(points))
+    return scores / len(points)

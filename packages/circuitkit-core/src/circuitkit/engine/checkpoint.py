@@ -1,0 +1,14 @@
+"""How an algorithm lets a long run go on from where it was interrupted."""
+
+from typing import Any
+
+
+class Checkpoint:
+    """Holds an algorithm's state, as tensors and plain values. This base class holds nothing."""
+
+    def load(self, fresh: Any) -> Any:
+        """Return the state that an interrupted run with the same inputs left, or else `fresh`."""
+        return fresh
+
+    def save(self, state: Any) -> None:
+        """Offer the present state. Call it often: it is written only now and then."""

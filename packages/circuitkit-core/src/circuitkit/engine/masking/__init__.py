@@ -1,0 +1,1 @@
+"""Passes in which some components are replaced by their ablation values."""

@@ -1,0 +1,243 @@
+"""Forward passes over one batch of examples, and the activations that they leave.
+
+The examples' tokens are packed end to end with no padding. Under patching, the start that a clean
+and a corrupted prompt share is run once, for its keys and values alone: no component differs
+there, so those tokens are not among the batch's.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from circuitkit.data.example import Example
+from circuitkit.engine.budget import Budget
+from circuitkit.engine.constants import Constants
+from circuitkit.engine.readout import MetricFunction, Readout, Targets
+from circuitkit.errors import InputError
+from circuitkit.models.kernels.attention import AttentionPlan, Past
+from circuitkit.models.kernels.packing import Packing, Span, share_starts
+from circuitkit.models.model import Model
+from circuitkit.models.overrides import Overrides
+from circuitkit.models.walk import Activations, Edit, Groups, Recording, Walk
+from circuitkit.plugins.offers import Intervention
+
+T = TypeVar("T")
+
+
+class Setup(Protocol):
+    """What a batch needs to know of its `Experiment`, which describes each of these."""
+
+    @property
+    def model(self) -> Model: ...  # noqa: D102
+    @property
+    def examples(self) -> Sequence[Example]: ...  # noqa: D102
+    @property
+    def metric(self) -> MetricFunction: ...  # noqa: D102
+    @property
+    def intervention(self) -> Intervention: ...  # noqa: D102
+    @property
+    def everywhere(self) -> bool: ...  # noqa: D102
+    @property
+    def starts(self) -> list[int]: ...  # noqa: D102
+    @property
+    def budget(self) -> Budget: ...  # noqa: D102
+    @property
+    def constants(self) -> Constants: ...  # noqa: D102
+
+
+@attrs.frozen
+class Run:
+    """What one unedited forward pass recorded."""
+
+    activations: Activations
+    hidden: Tensor
+    """[1, read, d_model] after the final norm."""
+    output: Tensor
+    """[1, token, d_model] The same at every token, which is right only under `everywhere`."""
+
+
+class Runs:
+    """Some examples, packed. Each pass is made when it is first needed, and then kept."""
+
+    def __init__(
+        self,
+        experiment: Setup,
+        indices: Sequence[int],
+        records_neurons: bool,
+        results: dict[str, Any] | None = None,
+    ) -> None:
+        self.experiment, self.model, self.indices = experiment, experiment.model, list(indices)
+        self.examples = [experiment.examples[index] for index in indices]
+        self.targets = Targets.of(self.examples, self.model.device)
+        self.records_neurons = records_neurons
+        """Whether an MLP's site holds its hidden units, and not its output."""
+        self.results = {} if results is None else results
+        """What `cached` has computed. A later batch of the same examples can start from it."""
+        self._starts = [experiment.starts[index] for index in indices]
+
+    def cached(self, name: str, compute: Callable[[], T]) -> T:
+        """Return the result stored under `name`, computing it the first time."""
+        if name not in self.results:
+            self.results[name] = compute()
+        return self.results[name]
+
+    def _run_shared_starts(self) -> tuple[Past, list[list[int]]]:
+        """Their keys and values, and for each example where its start's tokens are among them."""
+        starts = [e.clean[:start] for e, start in zip(self.examples, self._starts, strict=True)]
+        spans, paths = share_starts(starts)
+        past: Past = {}
+        if spans:
+            plan = AttentionPlan(Packing(spans, self.model.device), past, fills_past=True)
+            with torch.no_grad():
+                self.model.run(Walk(), plan)
+        return past, paths
+
+    def _plan(self, corrupted: bool) -> AttentionPlan:
+        def lay_out() -> AttentionPlan:
+            past, paths = self.cached("shared starts", self._run_shared_starts)
+            spans = [
+                Span(example.tokens(corrupted)[len(path) :], path, len(example.targets))
+                for example, path in zip(self.examples, paths, strict=True)
+            ]
+            return AttentionPlan(Packing(spans, self.model.device), past)
+
+        return self.cached("corrupted plan" if corrupted else "clean plan", lay_out)
+
+    @property
+    def plan(self) -> AttentionPlan:
+        """The clean prompts' layout. `plan.packing` has each token's id, position and example."""
+        return self._plan(corrupted=False)
+
+    @property
+    def by_example(self) -> Groups:
+        """The tokens grouped by example, for scores that are kept apart for each."""
+        return self.plan.packing.prompt_of, len(self.examples)
+
+    @property
+    def copies(self) -> int:
+        """How many variants of this batch fit in one pass."""
+        packing = self.plan.packing
+        return self.experiment.budget.copies(
+            len(packing.tokens), len(packing.reads), len(self.examples)
+        )
+
+    def walk(
+        self,
+        walk: Walk,
+        copies: int = 1,
+        overrides: Overrides | None = None,
+        corrupted: bool = False,
+    ) -> Tensor:
+        """Run the prompts with a walk alongside, and return [copy, read, d_model]."""
+        recompute = self.experiment.budget.recompute and torch.is_grad_enabled()
+        plan = attrs.evolve(self._plan(corrupted), recompute=recompute)
+        return self.model.run(walk, plan, copies, self.experiment.everywhere, overrides)
+
+    def at_reads(self, output: Tensor, corrupted: bool = False) -> Tensor:
+        """Pick from [copy, token, d_model] the tokens that the metric reads."""
+        return output.index_select(1, self._plan(corrupted).packing.reads)
+
+    def edited(
+        self,
+        edit: Edit | None,
+        *,
+        overrides: Overrides | None = None,
+        copies: int = 1,
+        first_layer: int = 0,
+        corrupted: bool = False,
+    ) -> Tensor:
+        """Run with `edit` applied at every site, and return [copy, token, d_model] after the norm.
+
+        What the edit returns for site 0 is the stream that enters `first_layer`.
+        """
+        walk = Recording(self.records_neurons, edit, first_layer)
+        self.walk(walk, copies, overrides, corrupted)
+        return walk.output
+
+    def embedded(self) -> Tensor:
+        """Return the [1, token, d_model] stream that enters the clean run's first block."""
+        walk = Recording(self.records_neurons, first_layer=len(self.model.blocks))
+        self.walk(walk)
+        return walk.values[0]
+
+    def remember(self, walk: Recording, corrupted: bool) -> Run:
+        """Keep an unedited pass as the `clean` or the `corrupted` run, unless that is known."""
+        output = walk.output.detach()
+        run = Run(walk.activations, self.at_reads(output, corrupted), output)
+        return self.results.setdefault("corrupted" if corrupted else "clean", run)
+
+    @torch.no_grad()
+    def _record(self, corrupted: bool) -> Run:
+        walk = Recording(self.records_neurons)
+        self.walk(walk, corrupted=corrupted)
+        return self.remember(walk, corrupted)
+
+    @property
+    def clean(self) -> Run:
+        """The clean prompts' run."""
+        return self.cached("clean", lambda: self._record(corrupted=False))
+
+    @property
+    def corrupted(self) -> Run:
+        """The corrupted prompts' run, at their own lengths."""
+        return self.cached("corrupted", lambda: self._record(corrupted=True))
+
+    def _align(self) -> Tensor | None:
+        if not any(example.is_unequal for example in self.examples):
+            return None
+        partners, first_token = [], 0
+        for example, start in zip(self.examples, self._starts, strict=True):
+            partners += [first_token + position - start for position in example.alignment[start:]]
+            first_token += len(example.tokens(corrupted=True)) - start
+        return torch.tensor(partners, device=self.model.device)
+
+    @property
+    def partners(self) -> Tensor | None:
+        """[token] The corrupted token that stands in for each clean one; None if they line up."""
+        return self.cached("partners", self._align)
+
+    @property
+    def lined_up(self) -> bool:
+        """Whether the ablation values are the corrupted run's, token for token."""
+        return self.experiment.intervention == "patching" and self.partners is None
+
+    def _ablation_values(self) -> Activations:
+        if self.experiment.intervention != "patching":
+            return self.experiment.constants.at(self.plan.packing.positions)
+        activations, partners = self.corrupted.activations, self.partners
+        return activations if partners is None else [site[partners] for site in activations]
+
+    @property
+    def ablated(self) -> Activations:
+        """What each site is replaced by, at the clean prompts' tokens."""
+        return self.cached("ablated", self._ablation_values)
+
+    @property
+    def delta(self) -> Activations:
+        """Δ: each site's clean value minus its ablation value."""
+        return [c - a for c, a in zip(self.clean.activations, self.ablated, strict=True)]
+
+    @property
+    def clean_streams(self) -> list[Tensor]:
+        """The [token, d_model] residual stream after each site, on the clean run."""
+        return self.cached(
+            "clean streams",
+            lambda: self.model.streams(self.clean.activations, self.records_neurons),
+        )
+
+    def readout(self, hidden: Tensor) -> Readout:
+        """Return what a metric sees of [copy, read, d_model] outputs."""
+        return Readout(hidden, self.targets, self.model.unembedding, lambda: self.clean.hidden)
+
+    def metric(self, hidden: Tensor) -> Tensor:
+        """Turn [copy, read, d_model] outputs into the task's metric, as [copy, example]."""
+        values = self.experiment.metric(self.readout(hidden))
+        if getattr(values, "shape", None) != hidden.shape[:2]:
+            raise InputError(
+                f"A metric must return a [copy, read] tensor, here {tuple(hidden.shape[:2])}, as "
+                f"`readout.right()` does; it returned {getattr(values, 'shape', type(values))}"
+            )
+        return self.targets.per_example(values)

@@ -1,0 +1,1 @@
+"""A model's components, their scores, and the selection of a circuit from them."""

@@ -1,0 +1,170 @@
+"""The attention function that stock modules call in place of their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from circuitkit.models.kernels.packing import Packing
+from circuitkit.models.kernels.recomputing import recomputed
+
+IMPLEMENTATION = "circuitkit"
+
+Past = dict[int, tuple[Tensor, Tensor]]
+"""For each layer, the [1, token, kv head, d_head] keys and values of the shared starts."""
+
+
+@attrs.frozen
+class AttentionPlan:
+    """Travels to `packed_attention` as a keyword of the model's forward."""
+
+    packing: Packing
+    past: Past
+    fills_past: bool = False
+    """Whether this pass runs the shared starts, which are their own context."""
+    attend: "Callable[[Attention], Tensor] | None" = None
+    """What computes each layer's attention in place of the fused kernel."""
+    recompute: bool = False
+    """Whether to keep less for the backward pass, and compute the rest again there."""
+
+
+class _Tile(torch.autograd.Function):
+    """[copy, token, head, d_head] -> [copy, tile × slot, head, d_head], after any past tokens.
+
+    Each live token has one slot that is not padding, so the backward pass is a gather too.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, live: Tensor, past: Tensor | None, index: Tensor, slots: Tensor
+    ) -> Tensor:
+        ctx.slots = slots
+        if past is None:
+            return _pick(live, index.flatten())
+        if (repeats := live.shape[2] // past.shape[2]) > 1:
+            past = past.repeat_interleave(repeats, 2)
+        # Every slot gets a past token, and the live ones are then written over theirs.
+        earlier = (index.flatten() - live.shape[1]).clamp_(min=0).repeat(len(live))
+        tiled = past[0].index_select(0, earlier)
+        places = _in_copies(slots, len(live), index.numel())
+        return tiled.index_copy_(0, places, live.flatten(0, 1)).unflatten(0, (len(live), -1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _pick(gradient, ctx.slots), None, None, None
+
+
+def _in_copies(tokens: Tensor, copies: int, length: int) -> Tensor:
+    """Where these tokens are when the copies are laid end to end."""
+    return (tokens + length * torch.arange(copies, device=tokens.device)[:, None]).flatten()
+
+
+def _pick(values: Tensor, tokens: Tensor) -> Tensor:
+    """Select on the token axis. On a CPU, selecting on a first axis is the fast case."""
+    picked = values.flatten(0, 1).index_select(0, _in_copies(tokens, *values.shape[:2]))
+    return picked.unflatten(0, (len(values), -1))
+
+
+def _tile(live: Tensor, past: Tensor | None, index: Tensor, slots: Tensor) -> Tensor:
+    """-> [copy × tile, head, slot, d_head]"""
+    tiled = _Tile.apply(live, past, index, slots)
+    return tiled.reshape(-1, index.shape[1], *live.shape[2:]).transpose(1, 2)
+
+
+@attrs.frozen
+class Attention:
+    """One layer's attention.
+
+    Queries, keys and values are [copy, token, head, d_head], after any rotation and norm. Scores
+    and patterns are tiled, as `packing.py` describes: [copy × tile, head, query slot, key slot].
+    """
+
+    layer: int
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    plan: AttentionPlan
+    scaling: float
+    window: int | None
+    softcap: float | None
+
+    def _queries(self, values: Tensor) -> Tensor:
+        return _tile(values, None, self.plan.packing.queries, self.plan.packing.query_slots)
+
+    def _keys(self, values: Tensor, part: int, widen: bool = True) -> Tensor:
+        """`part` is 0 for keys and 1 for values."""
+        past = self.plan.past.get(self.layer, (None, None))[part]
+        tiled = _tile(values, past, self.plan.packing.keys, self.plan.packing.key_slots)
+        repeats = self.query.shape[2] // tiled.shape[1]
+        return tiled.repeat_interleave(repeats, 1) if widen and repeats > 1 else tiled
+
+    def _bias(self) -> Tensor:
+        bias, copies = self.plan.packing.bias(self.window), len(self.query)
+        return bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
+
+    def _packed(self, mixed: Tensor) -> Tensor:
+        mixed = mixed.transpose(1, 2).unflatten(0, (len(self.query), -1)).flatten(1, 2)
+        return _pick(mixed, self.plan.packing.query_slots)
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """Return what goes into the softmax, with -inf where a query may not look."""
+        scores = self._queries(query) @ self._keys(key, 0).mT * self.scaling
+        return (
+            self.softcap * torch.tanh(scores / self.softcap) if self.softcap else scores
+        ) + self._bias()
+
+    def against_values(self, vectors: Tensor, value: Tensor) -> Tensor:
+        """Return the dot product of each query's vector with each key's value."""
+        return self._queries(vectors) @ self._keys(value, 1).mT
+
+    def mix(self, pattern: Tensor, value: Tensor) -> Tensor:
+        """Return the [copy, token, head, d_head] values, mixed by an attention pattern."""
+        return self._packed(pattern @ self._keys(value, 1))
+
+    def fused(self) -> Tensor:
+        """Return the ordinary [copy, token, head, d_head] result, on the fastest kernel."""
+        parts = self.query, self.key, self.value
+        return recomputed(self._attend, *parts) if self.plan.recompute else self._attend(*parts)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.softcap:
+            return self.mix(self.scores(query, key).softmax(-1), value)
+        # CUDA's fused float32 kernel takes no grouped heads, and its fallback is quadratic.
+        query, widen = self._queries(query), not query.is_cpu
+        key, value = self._keys(key, 0, widen), self._keys(value, 1, widen)
+        grouped = query.shape[1] > key.shape[1]
+        attend = nn.functional.scaled_dot_product_attention
+        return self._packed(
+            attend(query, key, value, self._bias(), scale=self.scaling, enable_gqa=grouped)
+        )
+
+
+def packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    plan: AttentionPlan,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attend within each prompt. It takes [copy, head, token, d_head], and swaps those two axes."""
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    if plan.fills_past:
+        # Copies, because a view would keep a fused projection's whole output alive.
+        plan.past[module.layer_idx] = key.contiguous(), value.contiguous()
+    attention = Attention(
+        module.layer_idx, query, key, value, plan, scaling, sliding_window, softcap
+    )
+    return plan.attend(attention) if plan.attend else attention.fused(), None
+
+
+# No mask function goes with it: transformers would guess the prompts' boundaries, wrongly.
+AttentionInterface.register(IMPLEMENTATION, packed_attention)

@@ -1,0 +1,15 @@
+"""The names that a config means when it gives none. Core knows no other plugin by name."""
+
+ALGORITHM = "eap-ig"
+CORRUPTION = "resample"
+"""For rows that are given in Python with no corrupted prompts."""
+METRIC = "logit_diff"
+PREPARER = "standard"
+RENDERER = "html"
+TASK_READER = "yaml"
+
+PACKAGES = {
+    **dict.fromkeys((ALGORITHM, RENDERER), "circuitkit-algos"),
+    **dict.fromkeys((CORRUPTION, METRIC, PREPARER, TASK_READER), "circuitkit-tasks"),
+}
+"""Which package offers each, for the message when it is not installed."""

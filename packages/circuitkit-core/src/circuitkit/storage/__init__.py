@@ -1,0 +1,1 @@
+"""Files: atomic writes, the native circuit format, default names, and the cache of earlier work."""

@@ -1,0 +1,1 @@
+"""The jobs that users ask for: discover, evaluate, apply and export. `Workbench` runs them all."""

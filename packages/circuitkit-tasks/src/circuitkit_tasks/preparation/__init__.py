@@ -1,0 +1,1 @@
+"""Draw a task's rows, and fill in the spaces and foils that they lack."""

@@ -1,0 +1,1 @@
+"""Task files: their keys, and how a source's records become rows by their schema and templates."""

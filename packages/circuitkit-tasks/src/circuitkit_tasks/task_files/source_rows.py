@@ -1,0 +1,221 @@
+"""Build rows from a source's records, as a task file's schema says.
+
+1. Work out which columns the schema and the template need, and ask the source for those.
+2. Fill each part of a row from its column or its template. A list of answers becomes a set.
+3. If there is a context, a template or choices, lay the prompts out with them.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from circuitkit import Context, InputError, Record, Request, Row, Source
+from circuitkit.config.document import resolve
+from circuitkit.data.records import column_key
+from circuitkit.storage.keys import rows_digest
+from circuitkit_tasks.task_files.choices import (
+    LETTERS,
+    AnswerFormat,
+    Choices,
+    infer_format,
+    lettered,
+    multiple_choice,
+    pose,
+)
+from circuitkit_tasks.task_files.template import Template
+
+UNMAPPED = {
+    "corrupted_prompt": ("corrupted_prompt", "corrupt_prompt"),
+    "corrupted_answer": (
+        "corrupted_answer",
+        "corrupt_answer",
+        "foil",
+        "foil_answer",
+        "wrong_answer",
+    ),
+}
+"""Columns with these names are these parts, and need no mapping."""
+
+FIRST_ROWS = 1000
+
+
+@attrs.frozen(kw_only=True)
+class Schema:
+    """For each part of a row, its column or a template over columns."""
+
+    prompt: str
+    answer: str
+    corrupted_prompt: str | None = None
+    corrupted_answer: str | None = None
+    context: str | None = None
+    choices: tuple[str, ...] = ()
+    """One column that holds a list, or a column for each option."""
+
+    def __attrs_post_init__(self) -> None:
+        columns = [*self.parts.values(), *self.choices]
+        if twice := [name for name in columns if columns.count(name) > 1]:
+            raise ValueError(f"the column '{twice[0]}' is given twice; each part needs its own")
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """The column or template of each part that is given."""
+        return {part: text for part, text in attrs.asdict(self).items() if isinstance(text, str)}
+
+
+@attrs.frozen
+class _Layout:
+    """Lays out one record's question, with its context and options, as a whole prompt."""
+
+    schema: Schema
+    template: Template | None
+    cells: Mapping[str, Any]
+    context: str
+
+    def __call__(self, question: str, options: Sequence[str]) -> str:
+        if not question.strip(" "):
+            return ""
+        if not self.template:
+            question = f"{self.context}\n{question}" if self.context else question
+            return pose(question, options) if options else question
+        fields = {**self.cells, "context": self.context}
+        if options:
+            fields |= dict(zip(self.schema.choices, options, strict=False))
+            fields["choices"] = lettered(options)
+        return self.template.fill(fields | {"prompt": question, self.schema.prompt: question})
+
+    def both_prompts(self, row: Row, options: Sequence[str] = ()) -> Row:
+        corrupted = row.corrupted_prompt and self(row.corrupted_prompt, options)
+        return attrs.evolve(row, prompt=self(row.prompt, options), corrupted_prompt=corrupted)
+
+
+def _spread_sets(cells: dict[str, Any]) -> None:
+    """Of a list of answers or foils, the first is the row's own and the rest are further ones."""
+    for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):
+        listed = cells[part]
+        if isinstance(listed, list) and all(isinstance(item, str) for item in listed):
+            cells[part], cells[more] = (listed[0] if listed else ""), tuple(listed[1:])
+
+
+@attrs.frozen
+class SourceRows:
+    """The rows of one source of a task file. It reads the source afresh each time it is called."""
+
+    source: Source
+    options: Any
+    schema: Schema
+    folder: Path
+    prompt_template: str | None = None
+    answer_format: AnswerFormat | None = None
+    exchanges_options: bool = True
+    """Whether a multiple-choice row with no corrupted prompt gets one by moving its answer."""
+
+    @property
+    def origin(self) -> str:
+        """The data's name in messages."""
+        path = getattr(self.options, "path", None)
+        return path or getattr(self.options, "dataset_id", self.source.name)
+
+    def inputs(self) -> list[Any]:
+        """Return what these rows depend on, for the cache. A local file counts by its bytes."""
+        file = resolve(self.folder, str(self.origin))
+        settings = attrs.asdict(self, recurse=False) | {"folder": None}
+        return [file if file.is_file() else rows_digest(self()), settings]
+
+    def __call__(self, context: Context | None = None) -> Iterator[Row]:
+        """Yield the rows. They depend on no tokenizer or seed."""
+        parts = {part: Template(text) for part, text in self.schema.parts.items()}
+        template = self._checked_template()
+        required = self._required_columns(parts, template)
+        unmapped = self._unmapped_columns(required)
+        optional = tuple(name for names in unmapped.values() for name in names)
+        records = iter(self.source.load()(self.options, Request(self.folder, required, optional)))
+        form = self.answer_format
+        if self.schema.choices and form is None:
+            first = list(itertools.islice(records, FIRST_ROWS))
+            answers = (str(parts["answer"].fill(record.cells)) for record in first)
+            form = infer_format(zip(map(self._choices, first), answers, strict=True))
+            records = itertools.chain(first, records)
+
+        for record in records:
+            cells: dict[str, Any] = dict.fromkeys(unmapped)
+            for part, names in unmapped.items():
+                for name in names:
+                    if name in record.cells:
+                        cells[part] = record.cells[name]
+                        break
+            for part, text in parts.items():
+                cells[part] = text.fill(record.cells)
+            _spread_sets(cells)
+            passage = cells.pop("context", "")
+            row = Row(**cells, line=record.line)
+            if not (template or passage or self.schema.choices):
+                yield row
+                continue
+            passage = "\n".join(map(str, passage)) if isinstance(passage, list) else str(passage)
+            layout = _Layout(self.schema, template, record.cells, passage)
+            if self.schema.choices and form:
+                yield self._with_letters(row, self._choices(record), form, layout)
+            else:
+                yield layout.both_prompts(row)
+
+    def _checked_template(self) -> Template | None:
+        """A template that leaves a part out would drop it silently, so it is refused."""
+        if not self.prompt_template:
+            return None
+        schema, template = self.schema, Template(self.prompt_template)
+        named = set(template.columns)
+        spells_out_options = len(schema.choices) > 1 and named >= set(schema.choices)
+        needed = {"prompt": schema.prompt, "context": schema.context}
+        needed["choices"] = "choices" if schema.choices and not spells_out_options else None
+        for part, column in needed.items():
+            if column and not {part, column} & named:
+                raise InputError(f"prompt_template must hold {{{part}}}, since the schema has it")
+        return template
+
+    def _required_columns(
+        self, parts: Mapping[str, Template], template: Template | None
+    ) -> tuple[str, ...]:
+        columns = [name for part in parts.values() for name in part.columns]
+        columns += self.schema.choices
+        # In the template, these names stand for parts of the row and not for columns.
+        is_part = {"prompt": True, "context": self.schema.context, "choices": self.schema.choices}
+        if template:
+            columns += [name for name in template.columns if not is_part.get(name)]
+        return tuple(dict.fromkeys(columns))
+
+    def _unmapped_columns(self, required: Sequence[str]) -> dict[str, list[str]]:
+        """For each part that the schema does not map, the columns that would be that part."""
+        taken = set(map(column_key, required))
+        return {
+            part: [name for name in names if column_key(name) not in taken]
+            for part, names in UNMAPPED.items()
+            if part not in self.schema.parts
+        }
+
+    def _choices(self, record: Record) -> Choices:
+        cells = [record.cells[name] for name in self.schema.choices]
+        return Choices.read(cells[0] if len(cells) == 1 else cells)
+
+    def _with_letters(self, row: Row, choices: Choices, form: AnswerFormat, layout: _Layout) -> Row:
+        """Pose a multiple-choice row, whose answer and foil become letters."""
+
+        def places(*texts: str | None) -> list[int]:
+            found = (choices.find(text, form) for text in texts if text)
+            return [place for place in found if place is not None]
+
+        right, wrong = places(row.answer, *row.more_answers), places(row.corrupted_answer)
+        if not right or (row.corrupted_answer and not wrong):
+            return attrs.evolve(row, answer="")  # reported with the rows left out
+        answer, *more = (f" {LETTERS[place]}" for place in right)
+        if row.corrupted_prompt is None and self.exchanges_options:
+            others = [place for place in range(len(choices.options)) if place not in right]
+            posed = multiple_choice(row.prompt, choices.options, right[0], layout, wrong or others)
+            return attrs.evolve(posed, line=row.line, more_answers=more)
+        foil = f" {LETTERS[wrong[0]]}" if wrong else row.corrupted_answer
+        row = attrs.evolve(
+            row, answer=answer, more_answers=more, corrupted_answer=foil, more_foils=()
+        )
+        return layout.both_prompts(row, choices.options)
