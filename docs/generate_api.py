@@ -17,6 +17,8 @@ HEADER = """# API reference
 `python docs/generate_api.py` writes this page from the docstrings. Import each name from
 `circuitkit`. The [glossary](glossary.md) explains the terms and the tensors' axes.
 """
+SHARED_BASES = ("Provider", "Offer")
+"""What all offers have is listed once, under the first."""
 SECTIONS = {
     "workflow": "Finding, judging and using circuits",
     "pipeline": "Pipelines",
@@ -58,7 +60,8 @@ def _members(cls: type) -> Iterator[tuple[str, str]]:
     members = {}
     for owner in cls.__mro__:
         is_listed = owner is not cls and owner.__name__ in circuitkit.__all__
-        if is_listed or not owner.__module__.startswith("circuitkit"):
+        is_shared = owner.__name__ in SHARED_BASES and cls.__name__ != "Algorithm"
+        if is_listed or is_shared or not owner.__module__.startswith("circuitkit"):
             break
         # Python keeps no docstring for a field, nor attrs for a cached property; the source does.
         body = ast.parse(inspect.getsource(owner)).body[0].body

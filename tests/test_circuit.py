@@ -6,8 +6,7 @@ import os
 import pytest
 import torch
 
-from circuitkit import Circuit, InputError, Provenance, Shape, load_circuit
-from circuitkit.graph.graph import graph_at
+from circuitkit import Circuit, InputError, Provenance, Shape, graph_at, load_circuit
 from circuitkit.graph.selectors import floor_fraction
 
 from helpers import ROOT, write_task

@@ -18,8 +18,8 @@ from circuitkit import (
     discover_circuit,
     evaluate_circuit,
     get_task,
+    graph_at,
 )
-from circuitkit.graph.graph import graph_at
 from circuitkit_algos.pruning.general_text import general_text, loss, sample_passages
 from circuitkit_tasks.generated.numbers import year_span
 

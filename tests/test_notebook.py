@@ -27,10 +27,10 @@ from circuitkit import (
     load_circuit,
     register,
 )
-from circuitkit.plugins.registry import Registry
+from circuitkit.plugins.registry import Registry, registry
 
 import tiny
-from helpers import CAPITALS, MANY_ROWS, assert_close, cli, write_task
+from helpers import CAPITALS, MANY_ROWS, ROOT, assert_close, cli, write_task
 
 ROWS = [Row(*row) for row in MANY_ROWS]
 
@@ -205,3 +205,54 @@ def test_a_missing_package_is_named():
     with pytest.raises(InputError, match="comes with circuitkit-algos, which is not installed"):
         alone.find(Algorithm, "eap-ig")
     assert not alone.all(Command)
+
+
+def test_a_stored_circuit_is_never_judged_by_another_lambda(tiny_folder, monkeypatch):
+    def find(metric):
+        return discover(tiny_folder, "ioi", metric=metric, algorithm="eap", num_examples=2)
+
+    installed = list(registry().offers)
+    find(lambda readout: readout.right() - readout.wrong()).save("c.pt")
+    monkeypatch.setattr(registry(), "offers", installed)  # as in another process
+    find(lambda readout: readout.right())
+    with pytest.raises(InputError, match=r"Unknown metric 'lambda_.*give it again"):
+        evaluate_circuit("c.pt", num_examples=2)
+
+
+class Bands(UnitSpace):
+    records_neurons = True
+
+    def units_per_node(self):
+        return 1 + 3 * self.nodes.is_mlp
+
+
+class AllMlps(UnitSpace):
+    def component_of_unit(self):
+        others = (~self.nodes.is_mlp).cumsum(0)
+        return others.masked_fill(self.nodes.is_mlp, 0)
+
+
+def test_pruning_removes_a_plugin_levels_components_whole(tiny_folder):
+    def removed(level, **options):
+        circuit = discover(tiny_folder, "ioi", level=level, algorithm="eap", num_examples=2)
+        pipeline = Pipeline.from_artifact(circuit.select(0.5, "mlp"))
+        pipeline.prune(repair="none", text=ROOT / "docs/glossary.md", **options)
+        return circuit.select(0.5, "mlp").pruned, pipeline.outcomes[0].values["removed"]
+
+    bands, neurons = removed(Bands, selector="own")
+    assert len(bands) == 6 and set(neurons) == {
+        f"{band[:-3]}[{10 * int(band[-2]) + unit}]" for band in bands for unit in range(10)
+    }
+    assert removed(AllMlps, sparsity=0.5) == ([], [])
+    assert removed(AllMlps, sparsity=1)[1] == ["MLP 0", "MLP 1", "MLP 2"]
+
+
+def test_mistakes_in_a_level_or_a_metric_are_named(tiny_folder):
+    class Sevenths(Bands):
+        def units_per_node(self):
+            return 1 + 6 * self.nodes.is_mlp
+
+    with pytest.raises(InputError, match="cuts MLP 0 into 7 units, which does not divide its 40"):
+        discover(tiny_folder, "ioi", level=Sevenths, num_examples=2)
+    with pytest.raises(InputError, match="metric has no gradient"):
+        discover(tiny_folder, "ioi", metric=lambda r: r.right().detach(), num_examples=2)

@@ -20,7 +20,7 @@ def test_acdc_keeps_its_own_circuit_unless_a_sparsity_is_given(able):
     circuit = load_circuit(able(**settings).artifact_path)
     assert any(f"keeps {len(circuit.kept)} edges" in note for note in circuit.provenance.notes)
     assert evaluate_circuit(circuit, pillars="patching").size["asked"] == len(circuit.kept)
-    assert "selector own" in cli("inspect", circuit.artifact_path).stdout
+    assert "own selection" in cli("inspect", circuit.artifact_path).stdout
     sparse = able(**settings, pruning__target_sparsity=0.5)
     assert len(sparse.pruned) == sparse.graph.size // 2
 

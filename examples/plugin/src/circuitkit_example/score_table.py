@@ -6,9 +6,7 @@ from pathlib import Path
 import attrs
 import torch
 
-from circuitkit import Circuit, Provenance, Shape, StoredFile
-from circuitkit.graph.graph import graph_at
-from circuitkit.storage.files import write_files
+from circuitkit import Circuit, Provenance, Shape, StoredFile, graph_at, write_files
 
 MARK = "# circuit "
 

@@ -12,12 +12,17 @@ from .data.task import Task as Task
 from .engine.attribution.points import Point as Point
 from .engine.batch import Batch as Batch
 from .engine.experiment import Experiment as Experiment
+from .engine.masking.masks import Masks as Masks
 from .engine.readout import Readout as Readout
 from .engine.readout import divergence as divergence
+from .engine.runs import Runs as Runs
 from .engine.space import ComponentSpace as ComponentSpace
+from .engine.space import GradientSum as GradientSum
 from .engine.unit_space import UnitSpace as UnitSpace
 from .errors import InputError as InputError
 from .graph.graph import Graph as Graph
+from .graph.graph import graph_at as graph_at
+from .graph.nodes import Nodes as Nodes
 from .graph.nodes import Shape as Shape
 from .graph.provenance import Provenance as Provenance
 from .graph.scored import Scores as Scores
@@ -49,6 +54,7 @@ from .plugins.offers import Source as Source
 from .plugins.offers import TaskReader as TaskReader
 from .plugins.registry import register as register
 from .processes import sharded as sharded
+from .storage.files import write_files as write_files
 from .storage.formats import StoredFile as StoredFile
 from .workflow.api import discover as discover
 from .workflow.api import discover_circuit as discover_circuit

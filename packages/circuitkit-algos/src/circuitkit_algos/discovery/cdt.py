@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment, Norm, Overrides
-from circuitkit.graph.nodes import INPUT_SITE, Nodes, entering_site, layer_of
+from circuitkit import Batch, Experiment, Nodes, Norm, Overrides
+from circuitkit.graph.nodes import INPUT_SITE, entering_site, layer_of
 from circuitkit_algos.options import Cdt
 
 TARGETS = 2

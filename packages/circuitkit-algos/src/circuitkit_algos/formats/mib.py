@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitkit import Circuit, InputError, Provenance, StoredFile
+from circuitkit import Circuit, InputError, Provenance, StoredFile, graph_at, write_files
 from circuitkit.builtin import DEFAULT_SPARSITY
-from circuitkit.graph.graph import graph_at
-from circuitkit.storage.files import write_files
 from circuitkit.storage.tensor_file import tensor_bytes
 from circuitkit_algos.formats.imported import bounded_shape, imported
 from circuitkit_algos.levels.neurons import Coordinates

@@ -5,9 +5,8 @@ import re
 import attrs
 import torch
 
-from circuitkit import Circuit, InputError, Provenance, StoredFile
+from circuitkit import Circuit, InputError, Provenance, StoredFile, graph_at
 from circuitkit.builtin import DEFAULT_SPARSITY
-from circuitkit.graph.graph import graph_at
 from circuitkit_algos.formats.imported import bounded_shape, imported
 
 

@@ -16,8 +16,9 @@ One pass goes like this:
    gets that as its norm's input. Heads each need their own, so their queries, keys and values are
    computed here and put in place of the projections' outputs.
 
-Several masks run at once, each on its own copy of the tokens. A `row` is one copy of one token,
-with the copies of a token side by side.
+Several masks run at once, each on its own copy of the tokens. On the `row` axis, the copies of each
+token lie side by side. A *group* is the destinations that run together: a layer's queries, keys and
+values, or its MLP, or the logits; see `wiring.py`.
 """
 
 from collections.abc import Iterator
@@ -27,13 +28,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Block, Norm, Walk
-from circuitkit.engine.masking.masks import Masks
-from circuitkit.engine.runs import Runs
+from circuitkit import Block, Masks, Norm, Runs, Walk
 from circuitkit.graph.nodes import INPUT_SITE, entering_site, layer_of
 from circuitkit.models.walk import Activations
 from circuitkit_algos.levels.edge_scores import slices, source_outputs
-from circuitkit_algos.levels.wiring import EdgeGraph, heads_group, mlp_group
+from circuitkit_algos.levels.wiring import EdgeGraph, heads_group, layer_of_group, mlp_group
 
 CACHED_FLOATS = 2**20
 """Intermediates up to this size stay in a CPU's cache."""
@@ -49,6 +48,7 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, base: Tensor, gates: Tensor, bank: Tensor, *changes: Tensor) -> Tensor:
         ctx.save_for_backward(gates)
+        # Later columns of the bank are written in place, which autograd would take for a fault.
         ctx.bank, ctx.sizes = bank, [change.shape[1] for change in changes]
         return torch.baddbmm(base, gates, bank)
 
@@ -103,13 +103,14 @@ def _live_base_is_cheaper(graph: EdgeGraph, masks: Masks, first_layer: int) -> b
 class EdgeMasking(Walk):
     """The walk that carries out the steps above."""
 
+    # Query heads that share a key in the model may be given different inputs for it here.
     ungroups_keys = True
 
     def __init__(self, graph: EdgeGraph, runs: Runs, masks: Masks) -> None:
         self.graph, self.masks, self.ablated = graph, masks, runs.ablated
         self.copies, self.tokens = len(masks.values), len(masks.example_of)
         first_group = masks.first_changed(graph.edges_per_group)
-        self.first_layer = min(first_group // 2, graph.shape.layers - 1)
+        self.first_layer = min(layer_of_group(first_group), graph.shape.layers - 1)
         self.clean = _CleanRun.before(self.first_layer, runs) if self.first_layer else None
         self.skipped_sources = 0
         """How many first sources have their changes from the clean run."""
@@ -129,7 +130,8 @@ class EdgeMasking(Walk):
         """For each group, the destinations that get an input of their own."""
         self.gates = self._gates(is_read)
         """For each group, the changes' weights: [1 or example, copy, built, read source]."""
-        self.gate_of_token = masks.example_of * (masks.values.shape[1] > 1)
+        is_shared = masks.values.shape[1] == 1
+        self.gate_of_token = torch.zeros_like(masks.example_of) if is_shared else masks.example_of
         """[token] Its index on the gates' first axis."""
         banked = int(is_read.sum()) - self.skipped_sources
         self.bank = self.ablated[0].new_empty(
@@ -150,7 +152,8 @@ class EdgeMasking(Walk):
             is_read, is_built = is_dropped.any(0), is_dropped.any(1)
         else:
             reaches = self.graph.reaching_logits(self.masks.used)
-            is_read, is_built = reaches[:-1].clone(), reaches[self.graph.node_of_destination]
+            is_read = reaches[:-1].clone()  # the last is the logits, which are no source
+            is_built = reaches[self.graph.node_of_destination]
         is_read[: self.skipped_sources] = True  # they are read in place, as one block
         return is_read, is_built
 
@@ -178,7 +181,9 @@ class EdgeMasking(Walk):
         """Run a block on its destinations' own inputs, or take it from the clean run."""
         if self.clean and block.index < self.first_layer:
             block.whole.skip(self.clean.stream.expand(self.copies, -1, -1))
-            self._note_changes(block.heads_site, self.clean.activations[block.heads_site], block)
+            self._note_changes(
+                block.heads_site, self.clean.activations[block.heads_site], heads_of=block
+            )
             self._note_changes(block.mlp_site, self.clean.activations[block.mlp_site])
         else:
             self._run_heads(block)
@@ -199,7 +204,7 @@ class EdgeMasking(Walk):
             # No destination reads the live stream, so what is skipped can write anything to it.
             block.attention.skip((base, None))
             return
-        self._note_changes(block.heads_site, block.attention_out.input, block)
+        self._note_changes(block.heads_site, block.attention_out.input, heads_of=block)
         if not self._on_live_stream:
             block.attention_out.skip(base)
 
@@ -211,14 +216,14 @@ class EdgeMasking(Walk):
             )
             self._set_input(block.mlp_norm, last_read, group)
         elif self.ablated_streams:
-            block.mlp.skip(self.ablated_streams[0][None])
+            block.mlp.skip(self.ablated_streams[0][None])  # any value will do, as for heads
             return
         self._note_changes(block.mlp_site, block.mlp_end.output)
 
     # Step 3: bank the changes.
 
-    def _note_changes(self, site: int, value: Tensor, block: Block | None = None) -> None:
-        """Take a site's live value. `block` is given if the site is its heads, before W_O."""
+    def _note_changes(self, site: int, value: Tensor, heads_of: Block | None = None) -> None:
+        """Take a site's live value. `heads_of` is given if the site is its heads, before W_O."""
         if not len(read := self.read[site]):
             return
         is_skipped = self.clean is not None and layer_of(site) < self.first_layer
@@ -227,13 +232,13 @@ class EdgeMasking(Walk):
         columns, change, post_norm = slice(start, start + len(read)), None, None
         if not is_skipped:
             change = self._as_rows(value - self.ablated[site])
-            if block:  # each head goes through its own slice of W_O
-                by_head = change.view(-1, block.heads, block.d_head).transpose(0, 1)
-                change = torch.bmm(by_head[read], block.head_weights()[read]).transpose(0, 1)
+            if heads_of:  # each head goes through its own slice of W_O
+                by_head = change.view(-1, heads_of.heads, heads_of.d_head).transpose(0, 1)
+                change = torch.bmm(by_head[read], heads_of.head_weights()[read]).transpose(0, 1)
             self.bank[:, columns] = change.detach()
-        if block and block.heads_post_norm:
-            summed = block.w_o.project(value if self._on_live_stream else self.ablated[site])
-            post_norm = block.heads_post_norm, self._as_rows(summed)
+        if heads_of and heads_of.heads_post_norm:
+            summed = heads_of.w_o.project(value if self._on_live_stream else self.ablated[site])
+            post_norm = heads_of.heads_post_norm, self._as_rows(summed)
         with_gradient = None if self.masks.may_skip else change
         noted.append(_SiteChanges(is_skipped, columns, with_gradient, post_norm))
 

@@ -15,9 +15,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Block
+from circuitkit import Block, GradientSum
 from circuitkit.engine.attribution.units import over_tokens
-from circuitkit.engine.space import GradientSum
 from circuitkit.models.walk import Activations, Edit, Groups, Probe
 from circuitkit_algos.levels.wiring import EdgeGraph, heads_group
 

@@ -4,11 +4,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Attention, Batch, ComponentSpace, Experiment, Overrides, Point, Walk
+from circuitkit import (
+    Attention,
+    Batch,
+    ComponentSpace,
+    Experiment,
+    GradientSum,
+    Masks,
+    Overrides,
+    Point,
+    Runs,
+    Walk,
+)
 from circuitkit.engine.checks import require_close
-from circuitkit.engine.masking.masks import Masks
-from circuitkit.engine.runs import Runs
-from circuitkit.engine.space import GradientSum
 from circuitkit_algos.levels.edge_masks import EdgeMasking
 from circuitkit_algos.levels.edge_scores import EdgeGradients
 from circuitkit_algos.levels.wiring import EdgeGraph

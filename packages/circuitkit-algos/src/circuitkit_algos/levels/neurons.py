@@ -5,13 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from circuitkit import Block, Experiment, Model, Shape, UnitSpace, Walk
+from circuitkit import Block, Experiment, GradientSum, Masks, Model, Runs, Shape, UnitSpace, Walk
 from circuitkit.engine.attribution.units import SiteGradients, SiteProbe, Total
 from circuitkit.engine.checks import check_sum
-from circuitkit.engine.masking.masks import Masks
 from circuitkit.engine.masking.units import UnitMasking
-from circuitkit.engine.runs import Runs
-from circuitkit.engine.space import GradientSum
 from circuitkit.graph.nodes import holds_heads, layer_of
 from circuitkit.models.walk import Edit
 from circuitkit_algos.options import NeuronLevel
@@ -78,6 +75,7 @@ class Coordinates(UnitSpace):
     """The residual coordinates of every node's output, which is what MIB calls neurons."""
 
     noun = "coordinates"
+    slices_sites = False
     lists_scores = False
 
     def units_per_node(self) -> Tensor:

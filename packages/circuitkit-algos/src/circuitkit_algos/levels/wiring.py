@@ -24,6 +24,11 @@ class DestinationGroup:
     """They read the first this many nodes."""
 
 
+def layer_of_group(group: int) -> int:
+    """Return the layer that a group of destinations is in. The logits come after the last."""
+    return group // 2
+
+
 def heads_group(layer: int) -> int:
     """Return the place in `EdgeGraph.groups` of a layer's queries, keys and values."""
     return 2 * layer

@@ -64,8 +64,6 @@ class PipelinePlan:
     page: Path | None
 
 
-
-
 def read_application(document: Document, values: Any, *path: str) -> Step | None:
     """Read one application with its options, or record why it cannot be read."""
     options = dict(values) if isinstance(values, Mapping) else {"type": values}

@@ -4,7 +4,7 @@ from circuitkit import Job, Model, Outcome
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import protected_layers
 from circuitkit_algos.pruning.general_text import general_text, loss, passages_from
-from circuitkit_algos.pruning.removal import choose
+from circuitkit_algos.pruning.removal import choose, is_in_weights
 from circuitkit_algos.pruning.repair import repaired, zeroed
 
 
@@ -18,12 +18,12 @@ def check(model: Model, options: Prune) -> None:
 def prune(job: Job, options: Prune) -> Outcome:
     """Choose what to remove, take it out of the weights, repair the rest, and measure."""
     removal = choose(job, options)
-    if removal.graph != job.circuit.graph:
+    if not is_in_weights(job.circuit.graph):
         job.monitor.note(
             f"Weights have no {job.circuit.graph.noun}, so heads and MLPs are pruned by their "
             "summed scores."
         )
-    rows, repairs = len(job.fitting_rows.rows), options.repair != "none" and bool(removal.names)
+    repairs = options.repair != "none" and bool(removal.names)
     fitting, held_out = general_text(job, options.text, options.text_tokens if repairs else 0)
     weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
     pruned = job.changed(weights)
@@ -31,8 +31,7 @@ def prune(job: Job, options: Prune) -> Outcome:
     lines = {"Removed": str(removal), "Repair": "none"}
     if repairs:
         lines["Repair"] = (
-            f"least squares, on {rows} rows of the task and {sum(map(len, fitting)):,} tokens of "
-            f"{text}"
+            f"least squares, on the task's prompts and {sum(map(len, fitting)):,} tokens of {text}"
         )
     if removal.protected:
         lines["Protected layers"] = ", ".join(map(str, sorted(removal.protected)))

@@ -1,12 +1,13 @@
 """Which inputs of each attention and MLP output projection go."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Circuit, Graph, Job
+from circuitkit import Circuit, Graph, Job, UnitSpace, graph_at
 from circuitkit.config.selection import Selection
-from circuitkit.graph.graph import graph_at
 from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import by_layer, protected_layers
@@ -45,10 +46,34 @@ class Removal:
         )
 
 
+def _is_built_in(graph: Graph) -> bool:
+    return graph.level == "node" or isinstance(graph, Neurons)
+
+
+def is_in_weights(graph: Graph) -> bool:
+    """Say whether each component is some inputs of the output projections, and so can be
+    removed.
+    """
+    if not isinstance(graph, UnitSpace) or not graph.slices_sites:
+        return False
+    return graph.records_neurons or bool((graph.units_per_node()[graph.nodes.is_mlp] == 1).all())
+
+
+def _as_nodes_or_neurons(graph: Any, gone: Tensor) -> tuple[Graph, Tensor]:
+    """The same parts of the weights as a [component] mask of a plugin's level names."""
+    by_unit = graph.per_unit(gone)
+    if len(by_unit) == len(graph.nodes):
+        return graph_at("node", graph.shape), by_unit
+    neurons = graph_at("neuron", graph.shape)
+    sites = zip(by_unit.split(graph.units_per_site), neurons.units_per_site, strict=True)
+    widened = [site.repeat_interleave(width // len(site)) for site, width in list(sites)[1:]]
+    return neurons, torch.cat([torch.zeros(1, dtype=torch.bool), *widened])
+
+
 def _as_parts_of_weights(circuit: Circuit) -> Circuit:
-    """Only nodes and hidden units are parts of the weights. Any other level goes by its nodes."""
+    """A level whose components are in no weight, such as edges, goes by its nodes."""
     graph, kept = circuit.graph, circuit.mask
-    if graph.level == "node" or isinstance(graph, Neurons):
+    if is_in_weights(graph):
         return attrs.evolve(circuit, own_mask=kept)
     kept = graph.per_node(graph.without_dead_ends(kept).float()) > 0
     return Circuit(
@@ -63,6 +88,7 @@ def _as_parts_of_weights(circuit: Circuit) -> Circuit:
 def choose(job: Job, options: Prune) -> Removal:
     """Decide what goes, by the selector that the options name or else by `even`."""
     circuit, scope = job.circuit, options.scope or job.circuit.selection.scope
+    parts = _as_parts_of_weights(circuit)
     if options.selector:
         selection = Selection(options.selector, options.selector_options, scope)
     else:
@@ -76,8 +102,12 @@ def choose(job: Job, options: Prune) -> Removal:
             key: getattr(options, key) for key in ("protect_layers", "even_neurons", "even_heads")
         }
         selection = Selection("even", {"even_sparsity": sparsity, **keys}, scope)
-    selected = _as_parts_of_weights(circuit).selected(selection, job.experiment)
+        if not _is_built_in(parts.graph):  # its components go whole, in no even pattern
+            selection = Selection("sparsity", {"target_sparsity": sparsity}, scope)
+    graph, gone = parts.graph, ~parts.selected(selection, job.experiment).mask
+    if not _is_built_in(graph):
+        graph, gone = _as_nodes_or_neurons(graph, gone)
     protected = protected_layers(job.model, options.protect_layers)
-    heads, mlps = by_layer(selected.graph, ~selected.mask)
+    heads, mlps = by_layer(graph, gone)
     heads[list(protected)], mlps[list(protected)] = False, False
-    return Removal(selected.graph, heads, mlps, protected)
+    return Removal(graph, heads, mlps, protected)

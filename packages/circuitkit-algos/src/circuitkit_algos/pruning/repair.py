@@ -26,7 +26,12 @@ from circuitkit_algos.pruning.general_text import Passage
 from circuitkit_algos.pruning.removal import Removal
 
 RIDGE = 2.0
-"""The pull towards the original weights, in tokens' worth for each input."""
+"""The pull towards the original weights. It is as strong as this many tokens for each input would
+be if they all asked for no change, so it fades as more text is fitted on."""
+LEAST_RIDGE = 1e-3
+"""As a share of each input's mean square. Below it, float32 may fail to factor the Gram matrix."""
+SILENT_INPUT = 1e-3
+"""An input that never fires is damped as if it had this share of the usual mean square."""
 ANSWER_WEIGHT = 10.0
 """How many tokens of general text one position of an answer counts for."""
 ORIGINAL, PRUNED = 0, 1
@@ -88,13 +93,14 @@ class _Regression:
         total_weight = self.gram[-1, -1]
         gram, cross = self.gram / total_weight, self.cross / total_weight
         mean_squares = gram.diagonal()[:-1].clone()
-        # With an intercept, the means are taken out first. Without one, they count as zero.
-        input_mean, error_mean = intercept * gram[-1, :-1], intercept * cross[:, -1]
+        input_mean, error_mean = gram[-1, :-1], cross[:, -1]
+        if not intercept:  # nothing could make up for the means, so they are not taken out
+            input_mean, error_mean = torch.zeros_like(input_mean), torch.zeros_like(error_mean)
         gram = gram[:-1, :-1].addr(input_mean, input_mean, alpha=-1)
         cross = cross[:, :-1].addr(error_mean, input_mean, alpha=-1)
         # Relative to each input's own size, the ridge also keeps float32 well conditioned.
-        ridge = max(RIDGE * len(gram) / self.tokens, 1e-3)
-        gram.diagonal().add_(ridge * (mean_squares + 1e-3 * mean_squares.mean()) + 1e-30)
+        ridge = max(RIDGE * len(gram) / self.tokens, LEAST_RIDGE)
+        gram.diagonal().add_(ridge * (mean_squares + SILENT_INPUT * mean_squares.mean()) + 1e-30)
         weight = torch.cholesky_solve(cross.T, torch.linalg.cholesky(gram)).T
         return weight, error_mean - weight @ input_mean
 
@@ -216,6 +222,7 @@ def _batches(job: Job, passages: list[Passage]) -> list[_Streams]:
             if tokens_left > 0:
                 prompts.append(Example(tokens, None, example.targets))
                 tokens_left -= len(tokens)
+    # An experiment needs a target and a metric, though no metric is read here.
     text = [Example(passage, None, (Target((0,), ()),)) for passage in passages]
     batches = []
     for examples, answer_weight in ((prompts, ANSWER_WEIGHT), (text, 1.0)):
@@ -237,7 +244,8 @@ def repaired(job: Job, removal: Removal, passages: list[Passage]) -> Weights:
         is_empty = not (kept_inputs(block.w_o, heads).any() or kept_inputs(block.w_down, mlp).any())
         for is_attention, removed in ((True, heads), (False, mlp)):
             sublayer = _Sublayer(block, is_attention, removed, drops_bias=is_empty)
-            has_error = bool(weights) or bool(removed.any())
+            follows_a_change = len(weights) > 0
+            has_error = follows_a_change or bool(removed.any())
             if has_error and block.index not in removal.protected:
                 weights[sublayer.projection] = _refit(batches, sublayer)
             else:

@@ -9,9 +9,17 @@ import cattrs
 import torch
 from torch import Tensor
 
-from circuitkit import Circuit, Graph, InputError, Provenance, Shape, __version__
-from circuitkit.graph.graph import graph_at
-from circuitkit.storage.files import check_writable, shareable, write_files
+from circuitkit import (
+    Circuit,
+    Graph,
+    InputError,
+    Provenance,
+    Shape,
+    __version__,
+    graph_at,
+    write_files,
+)
+from circuitkit.storage.files import check_writable, shareable
 from circuitkit.storage.tensor_file import read_stored, tensor_bytes
 from circuitkit_algos.transfer.settings import RecipeName
 

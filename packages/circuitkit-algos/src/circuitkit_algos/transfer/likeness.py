@@ -4,8 +4,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Example, Experiment, InputError, Model, Readout, Shape, Target, Workbench
-from circuitkit.graph.nodes import Nodes
+from circuitkit import (
+    Example,
+    Experiment,
+    InputError,
+    Model,
+    Nodes,
+    Readout,
+    Shape,
+    Target,
+    Workbench,
+)
 from circuitkit.models.kernels.products import product
 from circuitkit_algos.pruning.general_text import sample_passages, start_of
 from circuitkit_algos.transfer.controls import depth_weights

@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from circuitkit import Workbench
-from circuitkit.graph.nodes import Nodes
+from circuitkit import Nodes, Workbench
 from circuitkit_algos.transfer.likeness import Responses, likeness_weights
 from circuitkit_algos.transfer.settings import Plan
 

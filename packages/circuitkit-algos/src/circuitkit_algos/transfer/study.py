@@ -14,18 +14,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Algorithm, Circuit, Evaluation, InputError, Monitor, Workbench
+from circuitkit import Algorithm, Circuit, Evaluation, InputError, Monitor, Workbench, write_files
 from circuitkit.config.document import from_keywords
 from circuitkit.models.kernels.products import default_torch_modes
 from circuitkit.plugins.registry import name_of
-from circuitkit.storage.files import (
-    check_writable,
-    csv_bytes,
-    json_bytes,
-    read_json,
-    shareable,
-    write_files,
-)
+from circuitkit.storage.files import check_writable, csv_bytes, json_bytes, read_json, shareable
 from circuitkit.storage.naming import own_name
 from circuitkit_algos.pillars.curve import cpr_and_cmd, ranking_curve
 from circuitkit_algos.transfer.alignment import Alignment, Side, ranking

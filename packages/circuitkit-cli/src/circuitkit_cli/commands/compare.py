@@ -10,9 +10,9 @@ from typing import Any
 
 import rich_click as click
 
-from circuitkit import Discovery, InputError, Monitor, read_discovery
+from circuitkit import Discovery, InputError, Monitor, read_discovery, write_files
 from circuitkit.errors import first_line
-from circuitkit.storage.files import check_writable, csv_bytes, shareable, write_files
+from circuitkit.storage.files import check_writable, csv_bytes, shareable
 from circuitkit.workflow.plans.evaluation import plan_evaluation
 from circuitkit_cli.display import console, in_flags, say, table
 from circuitkit_cli.flags import parse_settings

@@ -46,7 +46,7 @@ def validate_config(config: str) -> None:
     if keys.keys() & {"source", "schema", "name"} and not keys.keys() & {"model", "discovery"}:
         kind, task = "task file", get_task(Path(config).absolute())
     elif isinstance(keys.get("model"), str) and keys.keys() & {"task", "custom_data"}:
-        from circuitkit_algos.pipeline.file import read_pipeline  # it imports torch
+        from circuitkit_algos.pipeline.file import read_pipeline
 
         kind, task = "pipeline", read_pipeline(config).discovery.task
     else:

@@ -75,6 +75,10 @@ class DiscoverySection:
     task: Any
     level: str = attrs.field(default="node", validator=is_offered(Level))
     intervention: Intervention = "patching"
+    metric: str | None = attrs.field(
+        default=None, validator=attrs.validators.optional(is_offered(Metric))
+    )
+    """In place of the task's own."""
     chat_template_mode: ChatMode | None = None
     batch_size: int | None = attrs.field(default=None, validator=at_least(1))
     data_params: DataParams = DataParams()

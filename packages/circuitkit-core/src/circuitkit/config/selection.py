@@ -27,8 +27,11 @@ class Selection:
         return {"selector": self.selector, **self.options, "scope": self.scope}
 
     def __str__(self) -> str:
-        options = "".join(f", {key} {value}" for key, value in self.options.items())
-        return f"selector {self.selector}{options}, scope {self.scope}"
+        parts = [] if self.options else [f"{self.selector} selection"]
+        for key, value in self.options.items():
+            if value not in ([], None) and value is not False:
+                parts.append(key if value is True else f"{key.removeprefix('target_')} {value}")
+        return ", ".join(parts + [f"scope {self.scope}"] * (self.scope != "both"))
 
 
 def read_selection(document: Document, values: Mapping[str, Any]) -> Selection | None:

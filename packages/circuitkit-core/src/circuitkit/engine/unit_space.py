@@ -1,6 +1,7 @@
 """Levels whose components are slices of the sites' values, or groups of such slices."""
 
 from functools import cached_property
+from typing import ClassVar
 
 import attrs
 import torch
@@ -11,6 +12,7 @@ from circuitkit.engine.masking.masks import Masks
 from circuitkit.engine.masking.units import UnitMasking
 from circuitkit.engine.runs import Runs
 from circuitkit.engine.space import ComponentSpace, GradientSum
+from circuitkit.errors import InputError
 from circuitkit.models.walk import Activations, Groups, Walk
 
 
@@ -23,6 +25,8 @@ class UnitSpace(ComponentSpace):
     """
 
     noun = "nodes"
+    slices_sites: ClassVar[bool] = True
+    """False for a subclass that scores and masks its units at some other place than the sites."""
 
     def units_per_node(self) -> Tensor:
         """Return [node] how many units each is cut into. The heads of a layer must be cut alike."""
@@ -34,7 +38,17 @@ class UnitSpace(ComponentSpace):
 
     @cached_property
     def _widths(self) -> Tensor:
-        return self.units_per_node()
+        widths, shape = self.units_per_node(), self.shape
+        sizes = torch.full_like(widths, shape.d_model)
+        sizes[self.nodes.is_head] = shape.d_head
+        if self.records_neurons:
+            sizes[self.nodes.is_mlp] = shape.d_mlp
+        if self.slices_sites and len(uneven := (sizes % widths).nonzero()[:, 0]):
+            raise InputError(
+                f"The level '{self.level}' cuts {self.nodes.names[uneven[0]]} into "
+                f"{int(widths[uneven[0]])} units, which does not divide its {int(sizes[uneven[0]])}"
+            )
+        return widths
 
     @cached_property
     def _grouping(self) -> Tensor | None:
@@ -71,6 +85,8 @@ class UnitSpace(ComponentSpace):
 
     def names_at(self, indices: Tensor) -> list[str]:
         """Name a whole node after itself, and a part of one like `MLP 3[17]`."""
+        if self._grouping is not None:
+            return [f"Group {index}" for index in indices.tolist()]
         nodes, first_unit = self.node_of[indices], self._widths.cumsum(0) - self._widths
         units, is_divided = indices - first_unit[nodes], self._widths[nodes] > 1
         return [
@@ -79,6 +95,10 @@ class UnitSpace(ComponentSpace):
                 nodes.tolist(), units.tolist(), is_divided.tolist(), strict=True
             )
         ]
+
+    def per_unit(self, values: Tensor) -> Tensor:
+        """Give each unit its component's value, from [..., component] values."""
+        return values if self._grouping is None else values[..., self._grouping]
 
     def per_node(self, values: Tensor) -> Tensor:
         """Sum [component] values into [node] ones. A group's is shared equally among its units."""
@@ -104,6 +124,5 @@ class UnitSpace(ComponentSpace):
 
     def masking(self, runs: Runs, masks: Masks) -> Walk:
         """Return the walk that gives each unit its component's mask value."""
-        if self._grouping is not None:
-            masks = attrs.evolve(masks, values=masks.values[..., self._grouping])
+        masks = attrs.evolve(masks, values=self.per_unit(masks.values))
         return UnitMasking(runs, masks, self.units_per_site)

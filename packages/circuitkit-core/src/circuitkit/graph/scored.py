@@ -163,16 +163,19 @@ class ScoredGraph:
 
     def select(self, sparsity: float, scope: Scope | None = None) -> Self:
         """Return the same scores with another fraction removed."""
-        return self.select_by("sparsity", scope or self.selection.scope, target_sparsity=sparsity)
+        return self.select_by("sparsity", scope, target_sparsity=sparsity)
 
     def keep_top(self, count: int, signed: bool = False) -> Self:
-        """Return the circuit of the `count` strongest components, as MIB's curve selects them."""
+        """Return the circuit of the `count` strongest components, of any kind within its scope."""
         return self.select_by("top", top=count, signed=signed)
 
-    def select_by(self, selector: Any, scope: Scope = "both", **options: Any) -> Self:
+    def select_by(self, selector: Any, scope: Scope | None = None, **options: Any) -> Self:
         """Return the same scores as a selector chooses from them. It is a name or a `Selector`."""
         document = Document({}, "select()")
-        section = options | {"selector": name_of(Selector, selector), "scope": scope}
+        section = options | {
+            "selector": name_of(Selector, selector),
+            "scope": scope or self.selection.scope,
+        }
         selection = read_selection(document, section)
         document.finish()
         assert selection

@@ -1,8 +1,10 @@
 """Find the installed plugins, take further offers from a running program, and look them up."""
 
 import functools
+import hashlib
 import inspect
 import itertools
+import secrets
 from collections.abc import Callable, Iterable
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
@@ -85,6 +87,10 @@ class Registry:
         package = defaults.PACKAGES.get(name, "")
         if package and all(origin != package.replace("-", "_") for origin, _ in self.offers):
             hint = f"it comes with {package}, which is not installed"
+        elif str(name).startswith(("lambda_", "function_")):
+            hint = "it was a function in another program, so give it again"
+        elif hint.startswith("choose"):
+            hint += ". If it is a plugin's or a program's own, install or register it first"
         failures = "".join(f" (plugin {m} failed to load: {e})" for m, e in self.broken.items())
         raise InputError(f"Unknown {kind.noun} '{name}'; {hint}{failures}")
 
@@ -130,10 +136,22 @@ def name_of(kind: type[Provider], value: Any) -> Any:
     for offer in registry().all(kind):
         if value in (offer.target, getattr(offer.target, "__wrapped__", None)):
             return offer.name
-    stem = getattr(value, "__name__", kind.noun).strip("<>")
-    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    # A stored circuit has only this name, so one that says nothing of the function gets its hash.
+    own = getattr(value, "__name__", "")
+    stem = f"{own.strip('<>') or 'function'}_{_function_digest(value)}"
+    numbered = (f"{stem}_{number}" for number in itertools.count(2))
+    candidates = itertools.chain([own] if own.isidentifier() else [], [stem], numbered)
     name = next(name for name in candidates if name not in registry().names(kind))
     return register(kind(name, _taking_options(value) if kind is Algorithm else value)).name
+
+
+def _function_digest(function: Any) -> str:
+    """The same in another process only for the same code, defaults and enclosed values."""
+    if not (code := getattr(function, "__code__", None)):
+        return secrets.token_hex(3)
+    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    parts = code.co_code, code.co_names, code.co_consts, function.__defaults__, enclosed
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
 
 
 def _taking_options(function: Callable[..., Any]) -> Callable[..., Any]:

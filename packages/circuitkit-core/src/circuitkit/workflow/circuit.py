@@ -15,7 +15,7 @@ from circuitkit.storage.formats import read_circuit
 from circuitkit.storage.naming import holding, own_name
 from circuitkit.storage.native import save_circuit
 from circuitkit.workflow.plans.discovery import Discovery, ask_the_same, read_discovery
-from circuitkit.workflow.plans.tasks import get_task
+from circuitkit.workflow.plans.tasks import UNNAMED, get_task, list_tasks
 from circuitkit.workflow.rendering import inline_page, write_page
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ def task_for(circuit: Circuit, task: Task | None) -> Task:
         return circuit.live.request.task
     if not (name := found.task or circuit.task):
         raise InputError("This circuit does not say which task it is for; give one with `task=`")
+    if name == UNNAMED and name not in list_tasks():
+        raise InputError("A list of rows is not stored with its circuit; give it again as `task=`")
     try:
         own = get_task(name)
     except InputError as error:

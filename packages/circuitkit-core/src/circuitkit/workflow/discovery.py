@@ -76,7 +76,7 @@ def score_components(request: Discovery, experiment: Experiment) -> Scores:
         if part is not None and part.shape != (graph.size,):
             raise InputError(
                 f"The algorithm '{name}' returned {noun} of shape {tuple(part.shape)} for "
-                f"{graph.size} {graph.noun}. Report this to its plugin's authors."
+                f"{graph.size} {graph.noun}. It must return one for each."
             )
     if not scores.isfinite().all():
         lower = experiment.model.precision != torch.float32

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from circuitkit.engine.runs import Runs
 from circuitkit.engine.space import ComponentSpace, GradientSum
+from circuitkit.errors import InputError
 from circuitkit.graph.nodes import INPUT_SITE, entering_site, layer_of
 from circuitkit.models.overrides import Overrides
 from circuitkit.models.walk import Activations, Edit, Groups
@@ -101,6 +102,11 @@ class Differentiable:
 
     def gradients(self, again: bool) -> Sequence[Tensor]:
         """Return the gradient at each of the probe's taps. `again` keeps the pass for another."""
+        if not self.objective.requires_grad:
+            raise InputError(
+                "The metric has no gradient. Compute it from the readout in torch, without "
+                "detach, item or a comparison"
+            )
         taps = self.probe.taps
         return torch.autograd.grad(self.objective, taps, retain_graph=again, materialize_grads=True)
 

@@ -156,8 +156,9 @@ def read_discovery(config: ConfigLike, overrides: Mapping[str, Any] | None = Non
 
 
 def _discovery_section(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With a function turned into its name, and a named task's options moved under `task`."""
-    section = {**values, "algorithm": name_of(Algorithm, values.get("algorithm"))}
+    """With functions turned into their names, and a named task's options moved under `task`."""
+    kinds: dict[str, type[Provider]] = {"algorithm": Algorithm, "level": Level, "metric": Metric}
+    section = {**values, **{key: name_of(kind, values.get(key)) for key, kind in kinds.items()}}
     if keys := [key for key in task_options(section.get("task")) if key in section]:
         section["task"] = {"use": section["task"], **{key: section.pop(key) for key in keys}}
     return section
@@ -186,6 +187,7 @@ def read_request(document: Document) -> Discovery | None:
     if values.get("task") not in (None, ""):
         task = find_task(document, values["task"], "discovery", "task")
     if settings and task:
+        task = attrs.evolve(task, metric=settings.metric or task.metric)
         _check_together(document, settings, options[0], task)
     output = document.values.get("output_path")
     if output is not None and Path(str(output)).suffix != ".pt":

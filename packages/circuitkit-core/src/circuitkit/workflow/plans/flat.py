@@ -16,7 +16,7 @@ from circuitkit.config.yaml_file import KeyPath
 from circuitkit.data.corrupting import strategy
 from circuitkit.data.task import Strategy
 from circuitkit.plugins import defaults
-from circuitkit.plugins.offers import Algorithm, Corruption, Metric, Selector
+from circuitkit.plugins.offers import Algorithm, Corruption, Level, Selector
 from circuitkit.plugins.registry import name_of, registry
 from circuitkit.workflow.plans.discovery import Discovery, read_request
 from circuitkit.workflow.plans.tasks import UNNAMED, get_task
@@ -32,9 +32,11 @@ TYPED_AS: dict[KeyPath, KeyPath] = {
 
 
 def _take_selection(flat: dict[str, Any], typed_as: dict[KeyPath, KeyPath]) -> dict[str, Any]:
-    """Move the selection's keys out of `flat`. The algorithm keeps a key that both have."""
+    """Move the selection's keys out of `flat`. The algorithm and the level keep their own."""
     algorithm = (offer for _, offer in registry().named(Algorithm, flat["algorithm"]))
-    keys = option_keys(registry().all(Selector)) - option_keys(algorithm) | {"selector", "scope"}
+    level = (offer for _, offer in registry().named(Level, name_of(Level, flat.get("level"))))
+    taken = option_keys([*algorithm, *level])
+    keys = option_keys(registry().all(Selector)) - taken | {"selector", "scope"}
     pruning = {key: flat.pop(key) for key in keys & flat.keys()}
     typed_as |= {("pruning", key): ("discovery", key) for key in pruning}
     return {"target_sparsity": flat.pop("sparsity", None)} | pruning
@@ -62,14 +64,12 @@ def read_flat_request(document: Document, task_key: str = "task") -> Discovery |
 def request_from_call(call: str, model: ModelConfig, task: Any, **settings: Any) -> Discovery:
     """Check the arguments of a Python call, such as "discover()", as a request.
 
-    `metric` and `corruption` replace the task's own. Rows with no corrupted prompts get the
+    `corruption` replaces the task's own. Rows with no corrupted prompts get the
     default strategy, unless an intervention that needs none is given.
     """
     task = None if task is None else get_task(task)
-    metric, corruption = settings.pop("metric", None), settings.pop("corruption", None)
+    corruption = settings.pop("corruption", None)
     notes: tuple[str, ...] = ()
-    if task and metric:
-        task = attrs.evolve(task, metric=registry().find(Metric, name_of(Metric, metric)).name)
     is_bare = task and task.name == UNNAMED and not (task.paired or task.corruption or corruption)
     if is_bare and settings.get("intervention", "patching") == "patching":
         corruption = defaults.CORRUPTION
