@@ -1,10 +1,14 @@
 import csv
+import functools
 from pathlib import Path
 
 import torch
 import yaml
 from click.testing import CliRunner
 
+from circuitkit import Monitor, get_task
+from circuitkit.config.sections import ModelConfig
+from circuitkit.workflow.loading import load_model
 from circuitkit_cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -66,3 +70,17 @@ def cli(*arguments, status=0):
     )
     assert result.exit_code == status, result.output
     return result
+
+
+@functools.cache
+def real(name):
+    return load_model(ModelConfig(name=name, precision="float32"), Monitor(quiet=True))
+
+
+def case(name, **keys):
+    """One of the small task files, with these keys added."""
+    if not keys:
+        return get_task(CASES / name / "task.yaml")
+    values = yaml.safe_load((CASES / name / "task.yaml").read_text())
+    values["source"]["path"] = str(CASES / name / values["source"]["path"])
+    return get_task(values | keys)

@@ -39,7 +39,8 @@ def run(tmp_path_factory):
 def test_it_adds_one_of_each(run):
     listing = json.loads(run("plugins", "--json"))
     assert listing.pop("broken") == {}
-    del listing["exporters"], listing["task_readers"], listing["preparers"]
+    for kind in ("exporters", "task_readers", "preparers", "public_names", "answer_formats"):
+        del listing[kind]
     for offers in listing.values():
         assert sum(offer["plugin"] == "circuitkit_example" for offer in offers) >= 1
 
@@ -94,7 +95,7 @@ def test_its_level_is_discovered_selected_evaluated_stored_reloaded_and_drawn(
         *("discover", "-m", able_folder, "-t", task, "-n", "24", "-l", "example-layer"),
         *("--set", "pruning.above=0.5", "-o", "c.pt", "--evaluate"),
     )
-    assert "Layer 0" in found and "selector example-above" in found and "CMD" in found
+    assert "Layer 0" in found and "above 0.5" in found and "CMD" in found
     scores = json.loads(Path("c_scores.json").read_text())["scores"]
     kept = f"{sum(abs(score) > 0.5 for score in scores.values())} of 4 layers"
     run("convert", "c.pt", "--to", "example-table", "-o", "c.tsv")

@@ -1,7 +1,6 @@
 """The tokens are what the user meant: spaces, columns, chats, and the rows left out."""
 
 import datetime
-import functools
 import re
 
 import attrs
@@ -16,22 +15,13 @@ from circuitkit.workflow.loading import load_model
 from circuitkit_tasks.preparation.prepare import prepare
 
 import tiny
-from helpers import CASES, MANY_ROWS, ROWS, write_task
+from helpers import MANY_ROWS, ROWS, case, real, write_task
 
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 MARKS = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
-
-
-@functools.cache
-def real(name):
-    return load_model(ModelConfig(name=name, precision="float32"), Monitor(quiet=True))
-
-
-def case(name):
-    return get_task(CASES / name / "task.yaml")
 
 
 def scored(sample):

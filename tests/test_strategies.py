@@ -134,3 +134,53 @@ def test_option_letters_and_cues_are_not_words_to_swap(name):
 def test_the_counterpart_of_an_answer_is_the_other_side_of_its_verb():
     row = Row("The lawyer questioned the witness. The person questioned was the", " witness")
     assert corrupter("role_swap").corrupt(row).corrupted_answer == " lawyer"
+
+
+def test_resample_prefers_a_row_with_the_same_template():
+    rows = [
+        Row(f"The {what} of {land} is", f" {what}{land}", line=1)
+        for land in ("Peru", "Papua New Guinea", "Chad")
+        for what in ("capital", "currency", "anthem")
+    ]
+    for row in rows:
+        assert corrupter("resample", rows).corrupt(row).corrupted_prompt[:9] == row.prompt[:9]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "The key to the cabinets",
+        "Water boils at a temperature of",
+        "Michael Jordan plays the sport of",
+        "A spider has eight legs and an ant has",
+        "The dogs chased the cat because it was",
+        "Who painted the Mona Lisa? Answer:",
+    ],
+)
+def test_role_swap_leaves_what_it_would_scramble(prompt):
+    assert corrupter("role_swap").corrupt(Row(prompt, " so")) is None
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Who wrote Hamlet? Answer:",
+        "Who was it? The author was",
+        "Name the capital of Peru. The capital is",
+    ],
+)
+def test_a_distractor_never_comes_between_a_question_and_its_cue(question):
+    changer = corrupter("distractor", corpus=["It is cold."])
+    for start in ("", "Tom was late. "):
+        changed = changer.corrupt(Row(start + question, " so"))
+        assert changed.corrupted_prompt == f"{start}It is cold. {question}"
+
+
+def test_an_article_follows_the_word_that_is_swapped():
+    row = Row("An owl chased a mouse. The one that fled was the", " mouse")
+    assert corrupter("role_swap").corrupt(row).corrupted_prompt.startswith("A mouse chased an owl.")
+
+
+def test_resample_takes_no_row_on_which_the_answer_still_holds():
+    rows = [Row("In Belgium", " French"), Row("In Canada", " English", more_answers=[" French"])]
+    assert corrupter("resample", rows).corrupt(rows[0]) is None

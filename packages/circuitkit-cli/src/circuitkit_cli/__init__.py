@@ -56,6 +56,11 @@ def circuitkit_commands() -> list[Command]:
             f"{home}.transfer:apply_alignment",
             summary="Predict a circuit with a stored alignment",
         ),
+        Command(
+            "mib-submission",
+            f"{home}.mib:mib_submission",
+            summary="Write a whole submission to MIB's leaderboard",
+        ),
         Command("data", f"{home}.data:data", summary="Look at a task's data"),
         Command("inspect", f"{home}.inspect:inspect", summary="Show a stored circuit"),
         Command(

@@ -36,6 +36,7 @@ from .models.walk import Walk as Walk
 from .monitor import Monitor as Monitor
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.offers import Algorithm as Algorithm
+from .plugins.offers import AnswerFormat as AnswerFormat
 from .plugins.offers import Application as Application
 from .plugins.offers import Command as Command
 from .plugins.offers import Corruption as Corruption

@@ -1,30 +1,50 @@
 """The built-in sources, metrics, strategies and tasks, listed without importing torch."""
 
-from circuitkit import Corruption, Metric, NamedTask, Preparer, Source, TaskReader, hookimpl
+from circuitkit import (
+    AnswerFormat,
+    Corruption,
+    Metric,
+    NamedTask,
+    Preparer,
+    Source,
+    TaskReader,
+    hookimpl,
+)
 from circuitkit_tasks import options
+from circuitkit_tasks.sources.files import FileOptions, JsonOptions, PathOptions, WorkbookOptions
 from circuitkit_tasks.sources.hub import HubOptions
-from circuitkit_tasks.sources.text_file import FileOptions
 
 
 @hookimpl
 def circuitkit_sources() -> list[Source]:
     """Offer the built-in sources."""
     home = "circuitkit_tasks.sources"
+    files = {
+        "csv": ("csv_file:read", FileOptions, (".csv", ".txt"), "A table with a header"),
+        "tsv": ("csv_file:read_tabbed", FileOptions, (".tsv", ".tab"), "The same, with tabs"),
+        "json": ("json_file:read", JsonOptions, (".json",), "A JSON document with a list of rows"),
+        "jsonl": ("jsonl_file:read", FileOptions, (".jsonl", ".ndjson"), "An object on each line"),
+        "parquet": ("parquet_file:read", PathOptions, (".parquet", ".pq"), "A Parquet file"),
+        "xlsx": ("xlsx_file:read", WorkbookOptions, (".xlsx", ".xlsm"), "An Excel workbook"),
+    }
+    summary = "A Hugging Face data set or its folder"
     return [
-        Source(
-            "csv", f"{home}.csv_file:read", options=FileOptions, summary="A table with a header"
+        *(
+            Source(name, f"{home}.{target}", options=keys, suffixes=suffixes, summary=text)
+            for name, (target, keys, suffixes, text) in files.items()
         ),
-        Source(
-            "jsonl",
-            f"{home}.jsonl_file:read",
-            options=FileOptions,
-            summary="A JSON object on each line",
-        ),
-        Source(
-            "hf",
-            f"{home}.hub:read",
-            options=HubOptions,
-            summary="A Hugging Face data set or its folder",
+        Source("hf", f"{home}.hub:read", options=HubOptions, summary=summary),
+    ]
+
+
+@hookimpl
+def circuitkit_answer_formats() -> list[AnswerFormat]:
+    """Offer the built-in answer formats."""
+    home = "circuitkit_tasks.task_files.answers"
+    return [
+        AnswerFormat("token_id", f"{home}:token_ids", summary="A cell is the id of a token"),
+        AnswerFormat(
+            "greater_than", f"{home}:greater_than", summary="Numbers above the cell's are right"
         ),
     ]
 
@@ -147,6 +167,14 @@ FROM_HUB = {
     "glue": ("Sentence classification", options.Glue),
     "gsm8k": ("The last step of a word problem", options.FromHub),
 }
+FROM_MIB = {
+    "ioi": "MIB's indirect object identification",
+    "mcqa": "MIB's colour questions",
+    "arithmetic_addition": "MIB's sums",
+    "arithmetic_subtraction": "MIB's differences",
+    "arc_easy": "MIB's ARC-Easy",
+    "arc_challenge": "MIB's ARC-Challenge",
+}
 
 
 @hookimpl
@@ -164,5 +192,14 @@ def circuitkit_tasks() -> list[NamedTask]:
         *(
             NamedTask(name, f"circuitkit_tasks.hub_tasks:{name}", summary=text, options=keys)
             for name, (text, keys) in FROM_HUB.items()
+        ),
+        *(
+            NamedTask(
+                f"mib_{name}",
+                f"circuitkit_tasks.mib_tasks:{name}",
+                summary=text,
+                options=options.Mib,
+            )
+            for name, text in FROM_MIB.items()
         ),
     ]

@@ -6,9 +6,20 @@ import attrs
 
 from circuitkit import at_least
 
+FILL_MODEL = "google-bert/bert-base-cased"
+"""Is asked about words and names that are in none of the built-in lists."""
+
 
 @attrs.frozen(kw_only=True)
-class EntitySwap:
+class Choosing:
+    """The option of every strategy that offers the model several candidates."""
+
+    choose: Literal["model", "first"] = "model"
+    """`first` takes each row's first candidate, whatever the model makes of it."""
+
+
+@attrs.frozen(kw_only=True)
+class EntitySwap(Choosing):
     """The options of `entity_swap`."""
 
     unsupported = ("nlp",)
@@ -16,12 +27,11 @@ class EntitySwap:
     entity_types: tuple[str, ...] = ()
     entity_pool: dict[str, tuple[str, ...]] = attrs.Factory(dict)
     ner_model: str = "dslim/bert-base-NER"
-    fill_model: str = "google-bert/bert-base-cased"
-    """Proposes replacements when neither the pool nor the data has any."""
+    fill_model: str = FILL_MODEL
 
 
 @attrs.frozen(kw_only=True)
-class TokenSwap:
+class TokenSwap(Choosing):
     """The options of `token_swap`."""
 
     unsupported = ("nlp", "tokenizer")
@@ -30,10 +40,11 @@ class TokenSwap:
     positions: tuple[int, ...] = ()
     """Words to replace, counted from 0, or from -1 at the end. Punctuation is not counted."""
     vocab: dict[str, tuple[str, ...]] = attrs.Factory(dict)
+    fill_model: str = FILL_MODEL
 
 
 @attrs.frozen(kw_only=True)
-class RoleSwap:
+class RoleSwap(Choosing):
     """The options of `role_swap`."""
 
     unsupported = ("nlp",)
@@ -99,3 +110,12 @@ class Glue(FromHub):
     """The options of `glue`."""
 
     glue_task: Literal["sst2", "mrpc", "qqp", "rte", "cola"] = "sst2"
+
+
+@attrs.frozen(kw_only=True)
+class Mib(FromHub):
+    """The options of MIB's tasks."""
+
+    counterfactual: str | None = None
+    """The column of corrupted prompts, if it is not MIB's default."""
+    test_split: Literal["test", "validation"] = "test"

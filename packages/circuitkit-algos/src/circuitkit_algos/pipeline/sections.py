@@ -20,6 +20,8 @@ class CustomData:
     corrupt_prompt: str | None = None
     corrupt_answer: str | None = None
     task_name: str | None = None
+    records: str | None = None
+    sheet: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -57,5 +59,10 @@ def custom_task(custom: CustomData, path: Path) -> dict[str, Any]:
         "corrupted_prompt": custom.corrupt_prompt,
         "corrupted_answer": custom.corrupt_answer,
     }
-    source = {"type": path.suffix.removeprefix("."), "path": str(path.absolute())}
-    return {"name": custom.task_name or path.stem, "source": source, "schema": schema}
+    source = {"path": str(path.absolute()), "records": custom.records, "sheet": custom.sheet}
+    source = {key: value for key, value in source.items() if value}
+    return {
+        "name": custom.task_name or Path(path.name.removesuffix(".gz")).stem,
+        "source": source,
+        "schema": schema,
+    }

@@ -19,12 +19,15 @@ from circuitkit import (
     get_task,
     read_discovery,
 )
+from circuitkit_algos.shared_pairs import with_shared_pairs
 
 RecipeName = Literal["ridge", "paper"]
 PARTNERS = (
     "arithmetic_addition:arithmetic_subtraction",
     "arc_easy:arc_challenge",
     "ioi:double_io",
+    "mib_arithmetic_addition:mib_arithmetic_subtraction",
+    "mib_arc_easy:mib_arc_challenge",
 )
 TRAINING: dict[str, dict[str, Any]] = {
     "ridge": {"objective": "performance", "steps": 100, "learning_rate": None, "pairs_per_step": 8},
@@ -137,6 +140,15 @@ class Plan:
     def training_rows(self, task: str) -> Discovery:
         """Return a request whose rows are those that the target is trained on."""
         return self.request("target", task, "nap")
+
+    def share_pairs(self, source: Workbench) -> None:
+        """Let the source make the pairs that a task leaves to a model, for both models to use."""
+        count, seed = 2 * self.settings.num_examples, self.settings.seed
+        for name in self.tasks:
+            posed = self.training_rows(name).task
+            shared = with_shared_pairs(posed, source, count, seed, self.folder)
+            if shared is not posed:
+                self.tasks[name] = shared
 
     def hold_back(self, source: Workbench) -> None:
         """Keep half of a small task's rows for judging, unless it has test rows of its own."""

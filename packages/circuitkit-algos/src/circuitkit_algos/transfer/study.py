@@ -57,6 +57,7 @@ def _read_source(
     task, methods = next(iter(plan.tasks)), plan.settings.methods
     Workbench.check(plan.training_rows(task).model)
     source = Workbench(plan.request("source", task, methods[0]).model, monitor)
+    plan.share_pairs(source)
     plan.hold_back(source)
     circuits = {
         key: source.circuit(plan.request("source", *key)) for key in product(plan.tasks, methods)

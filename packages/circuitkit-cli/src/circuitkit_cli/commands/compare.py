@@ -4,9 +4,10 @@ import itertools
 import multiprocessing
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import rich_click as click
 
@@ -18,6 +19,7 @@ from circuitkit_cli.display import console, in_flags, say, table
 from circuitkit_cli.flags import parse_settings
 from circuitkit_cli.startup import reuse_freed_memory
 
+T = TypeVar("T")
 COLUMNS = (
     "model",
     "task",
@@ -83,6 +85,25 @@ def _measure(overrides: dict[str, Any], folder: Path, rows: str | None) -> dict[
     }
     cache.record(f"compare {path.name}", key, [path], cell)
     return cell
+
+
+def _shared_task(overrides: dict[str, Any], folder: Path) -> tuple[Any, list[str]]:
+    """The task with its pairs as this cell's model makes them, and what to tell the user."""
+    from circuitkit import Workbench
+    from circuitkit_algos.shared_pairs import with_shared_pairs
+
+    request = read_discovery({}, overrides)
+    bench, settings = Workbench(request.model, Monitor(quiet=True)), request.settings
+    count = settings.data_params.num_examples
+    task = with_shared_pairs(request.task, bench, 3 * count, settings.seed, folder)
+    if task is request.task:
+        return overrides["discovery.task"], []
+    return task.spec, bench.monitor.notes[-1:]
+
+
+def _in_own_process(work: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def _labels(overrides: dict[str, Any], request: Discovery) -> dict[str, str]:
@@ -165,10 +186,17 @@ def compare(
         request = read_discovery({}, overrides)  # every cell is checked before any is run
         jobs[repr(request.resolved())] = overrides, _labels(overrides, request)
     finished: list[dict[str, Any]] = []
+    shared_tasks: dict[str, Any] = {}
+    compares_models = len({overrides["model.name"] for overrides, _ in jobs.values()}) > 1
     for number, (overrides, labels) in enumerate(jobs.values(), 1):
         try:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                cell = pool.submit(_measure, overrides, folder, num_examples).result()
+            if compares_models:
+                if (name := overrides["discovery.task"]) not in shared_tasks:
+                    shared_tasks[name], notes = _in_own_process(_shared_task, overrides, folder)
+                    for note in notes:
+                        console(stderr=True).print(f"Note: {note}", soft_wrap=True)
+                overrides = overrides | {"discovery.task": shared_tasks[name]}
+            cell = _in_own_process(_measure, overrides, folder, num_examples)
         except (InputError, RuntimeError, MemoryError) as error:  # it must not end a sweep
             cell = {"note": in_flags(first_line(error))}
         finished.append(labels | cell)

@@ -1,14 +1,17 @@
 """`transfer` learns a map between two models' circuits, and `apply-alignment` uses one."""
 
+import gc
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
+from circuitkit import InputError
 from circuitkit.storage.files import check_writable
 from circuitkit_cli.display import monitored, say, show_circuit, table
 from circuitkit_cli.flags import parse_keywords
+from circuitkit_cli.startup import import_quickly
 
 if TYPE_CHECKING:
     from circuitkit_algos.transfer import Result
@@ -28,9 +31,10 @@ def _show(results: list["Result"]) -> None:
 
 
 @click.command()
-@click.option("--source", required=True, metavar="MODEL", help="Whose circuits are known.")
-@click.option("--target", required=True, metavar="MODEL", help="Whose circuits are predicted.")
-@click.option("-t", "--tasks", required=True, metavar="A,B", help="Names or task files.")
+@click.argument("config", required=False)
+@click.option("--source", metavar="MODEL", help="Whose circuits are known.")
+@click.option("--target", metavar="MODEL", help="Whose circuits are predicted.")
+@click.option("-t", "--tasks", metavar="A,B", help="Names or task files.")
 @click.option("--methods", metavar="A,B", help="Default: nap, nap-ig-inputs, nap-ig-activations.")
 @click.option("--recipe", metavar="NAME", help="ridge (default) or paper.")
 @click.option("--evaluate-on", metavar="A,B", help="The tasks in the table. Default: all.")
@@ -44,21 +48,50 @@ def _show(results: list["Result"]) -> None:
 @click.option(
     "-o",
     "--output",
-    default="results/transfer",
     metavar="DIR",
-    help="Gets table.csv and the alignments.",
+    help="Gets table.csv and the alignments. Default: results/transfer.",
 )
 def transfer(
-    source: str, target: str, tasks: str, output: str, settings: tuple[str, ...], **flags: Any
+    config: str | None,
+    source: str | None,
+    target: str | None,
+    tasks: str | None,
+    output: str | None,
+    settings: tuple[str, ...],
+    **flags: Any,
 ) -> None:
-    """Learn to predict one model's circuits from another's, and tabulate how well that works."""
-    options = parse_keywords(settings, {"source", "target", "tasks", "output_dir", "monitor"})
-    with monitored() as monitor:
-        from circuitkit_algos.transfer import transfer
+    """Learn to predict one model's circuits from another's, and tabulate how well that works.
 
-        result = transfer(source, target, tasks, output, monitor=monitor, **flags | options)
-    _show(result.table)
-    say("\n".join(f"Wrote {path}" for path in result.written))
+    A CONFIG file lists several pairs of models, in place of --source and --target.
+    """
+    options = parse_keywords(settings, {"source", "target", "tasks", "output_dir", "monitor"})
+    options = {key: value for key, value in flags.items() if value not in (None, False)} | options
+    if bool(config) == bool(source or target) or not (config or (source and target and tasks)):
+        raise InputError("Give either a config file, or --source, --target and --tasks")
+    import_quickly("circuitkit_algos.transfer")
+    from circuitkit_algos.transfer import transfer
+    from circuitkit_algos.transfer.config import Study, read_studies
+
+    folder = Path(output or "results/transfer")
+    studies = (
+        read_studies(config, output)
+        if config
+        else [Study(source or "", target or "", [], folder, {})]
+    )
+    for study in studies:
+        with monitored() as monitor:
+            result = transfer(
+                study.source,
+                study.target,
+                tasks or study.tasks,
+                study.folder,
+                monitor=monitor,
+                **study.settings | options,
+            )
+        say(f"{study.source} → {study.target}\n")
+        _show(result.table)
+        say("\n".join(f"Wrote {path}" for path in result.written))
+        gc.collect()  # a model refers to itself
 
 
 @click.command("apply-alignment")

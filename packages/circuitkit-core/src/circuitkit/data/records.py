@@ -35,8 +35,9 @@ class Request:
     optional: tuple[str, ...] = ()
 
     def locate(self, name: str) -> Path:
-        """Return the path that a file's name in the task file means."""
-        return resolve(self.folder, name)
+        """Find a file beside the task file or, failing that, from the working directory."""
+        beside, from_shell = resolve(self.folder, name), resolve(Path(), name)
+        return from_shell if not beside.exists() and from_shell.exists() else beside
 
     def match(self, header: Iterable[str], origin: object) -> dict[str, str]:
         """Map each name asked for to the column that has it, however it is cased or joined."""

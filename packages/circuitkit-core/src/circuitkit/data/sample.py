@@ -71,6 +71,15 @@ class PromptEncoder(Protocol):
 
 
 @attrs.frozen
+class Misreading:
+    """A likely way in which a task's answers were not meant as the text that is scored."""
+
+    advice: str
+    most_probability: float
+    """It is taken to be so if the model's mean probability of the answers is below this."""
+
+
+@attrs.frozen
 class Sample:
     """The rows in use, in the data's own order, and their tokens."""
 
@@ -80,6 +89,9 @@ class Sample:
     unchosen: list[Example]
     """The rows as they were before the model chose their foils, or any were left out for its
     answers. A test on anything that was chosen would find the effect that it was chosen for."""
+    chosen_foils: int = 0
+    """How many of the rows have a foil that the model chose."""
+    misreading: Misreading | None = None
 
     @property
     def keys(self) -> list[str]:

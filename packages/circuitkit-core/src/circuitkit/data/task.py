@@ -12,6 +12,16 @@ from circuitkit.plugins import defaults
 from circuitkit.plugins.offers import Metric
 from circuitkit.plugins.registry import name_of
 
+PROMPT_FORMAT = (
+    "chat_template_mode",
+    "chat_template_kwargs",
+    "prepend_bos",
+    "eos_as_bos",
+    "reply_prefix",
+    "metric",
+)
+"""The fields of a `Task` that decide a prompt's tokens and how it is scored."""
+
 
 def _is_text(row: "Row", field: "attrs.Attribute[Any]", value: object) -> None:
     if not isinstance(value, str) and value is not field.default:
@@ -38,6 +48,9 @@ class Row:
     more_answers: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple, kw_only=True)
     """Other answers that count as right, as in greater-than."""
     more_foils: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple, kw_only=True)
+    answer_ids: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    """Next tokens that count as right. If given, they are scored, and the text only shows them."""
+    foil_ids: tuple[int, ...] = attrs.field(default=(), kw_only=True)
     line: int = attrs.field(default=0, kw_only=True)
     """Its line in a file. Other rows are numbered from 1 as they come."""
 
@@ -90,6 +103,8 @@ class Task:
     """Whether EOS goes first where the tokenizer has no BOS, as it does in MIB."""
     reply_prefix: str = ""
     unequal_lengths: Literal["align", "drop", "error"] = "align"
+    in_order: bool = False
+    """Whether every job takes the first rows, as a benchmark may ask, and not a seeded sample."""
     preparer: str = defaults.PREPARER
     spec: str | dict[str, Any] | None = None
     """The path of its task file, or the dict that stood in for one."""

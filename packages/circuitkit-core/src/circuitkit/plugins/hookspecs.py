@@ -48,6 +48,12 @@ def circuitkit_sources() -> list[offers.Source]:
 
 
 @hookspec
+def circuitkit_answer_formats() -> list[offers.AnswerFormat]:
+    """Return the answer formats that this plugin offers."""
+    return []
+
+
+@hookspec
 def circuitkit_tasks() -> list[offers.NamedTask]:
     """Return the tasks that this plugin offers."""
     return []

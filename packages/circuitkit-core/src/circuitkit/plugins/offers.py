@@ -119,7 +119,8 @@ class Corruption(Provider):
     """A way to make a row's corrupted prompt.
 
     Its target is a class built from `(options, context)`, with `corrupt(row) -> Row | None`. It
-    may also have `vary(row)`, for the robustness pillar, and `read_ahead(rows)`, for batching.
+    may also have `candidates(row)`, which yields corrupted rows for the model to choose among;
+    `vary(row)`, for the robustness pillar; and `read_ahead(rows)`, for batching.
     """
 
     hook = "circuitkit_corruptions"
@@ -134,6 +135,22 @@ class Source(Provider):
 
     hook = "circuitkit_sources"
     noun = "source type"
+
+    suffixes: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    """The endings, such as ".csv", that choose it for a source that has only a `path`."""
+
+
+@attrs.frozen
+class AnswerFormat(Provider):
+    """A way to read answer cells that are not the text to be scored.
+
+    Its target is `(read_rows, context) -> Iterable[Row]`. `read_rows()` yields the rows with their
+    cells as they were typed, and may be called more than once. Where a file is only being checked,
+    the context's tokenizer is None.
+    """
+
+    hook = "circuitkit_answer_formats"
+    noun = "answer format"
 
 
 @attrs.frozen
@@ -331,6 +348,7 @@ KINDS: tuple[type[Offer], ...] = (
     Selector,
     Corruption,
     Source,
+    AnswerFormat,
     NamedTask,
     TaskReader,
     Preparer,

@@ -16,6 +16,7 @@ from circuitkit.errors import InputError, first_line
 from circuitkit.processes import first_process_only
 
 MAX_JSON_BYTES = 2**30
+FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 def check_writable(
@@ -94,9 +95,14 @@ def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(
         [
-            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
             for cell in row
         ]
         for row in rows
     )
     return text.getvalue().encode()
+
+
+def json_lines(values: Iterable[Any]) -> bytes:
+    """Return the contents of a file that has one JSON value on each line."""
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values).encode()

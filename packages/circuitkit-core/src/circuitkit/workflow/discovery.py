@@ -11,6 +11,7 @@ from circuitkit.config.conversion import to_plain
 from circuitkit.config.sections import DataParams
 from circuitkit.data.example import Example
 from circuitkit.data.sample import Draw, Sample
+from circuitkit.data.task import PROMPT_FORMAT
 from circuitkit.engine.checks import make_ready
 from circuitkit.engine.experiment import Experiment
 from circuitkit.errors import InputError
@@ -26,15 +27,6 @@ from circuitkit.workflow.circuit import Circuit
 from circuitkit.workflow.performance import measure_performance
 from circuitkit.workflow.plans.discovery import Discovery
 from circuitkit.workflow.rows import draw_rows, metric_of
-
-PROMPT_FORMAT = (
-    "chat_template_mode",
-    "chat_template_kwargs",
-    "prepend_bos",
-    "eos_as_bos",
-    "reply_prefix",
-    "metric",
-)
 
 
 def discovery_rows(request: Discovery, model: Model, monitor: Monitor) -> Sample:

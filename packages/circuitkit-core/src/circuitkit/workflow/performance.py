@@ -39,6 +39,9 @@ class Performance:
     top_1: float
     """The share of rows whose answer is the likeliest token."""
     answer_probability: float
+    flip_rate: float | None
+    """The share of pairs, as they were before any choosing, on which the model prefers the answer
+    on the clean prompt and the foil on the corrupted one."""
     predictions: list[str]
     """The tokens that are most often the likeliest."""
     problem: str | None
@@ -78,17 +81,34 @@ def _support(readout: Readout) -> Tensor:
     return readout.right() - torch.where(has_foil, readout.wrong(), readout.logits().logsumexp(-1))
 
 
+def _flips(clean: Readout, corrupted: Readout) -> Tensor:
+    """[1, read] Whether the preference flips. With no foil, the token that gains most stands in."""
+    leads = [run.right() - run.wrong() for run in (clean, corrupted)]
+    lacks_foil = clean.targets.wrong[:, 0] < 0
+    if lacks_foil.any():
+        gainer = (corrupted.logits().softmax(-1) - clean.logits().softmax(-1))[0].argmax(-1)
+        leads = [
+            torch.where(lacks_foil, run.right() - run.pooled(gainer[:, None]), lead)
+            for run, lead in zip((clean, corrupted), leads, strict=True)
+        ]
+    return (leads[0] > 0) & (leads[1] < 0)
+
+
 @torch.no_grad()
-def _falls(experiment: Experiment, examples: Sequence[Example]) -> Tensor:
-    """[example] How far the corruption lowers the model's support for the answer."""
+def _falls_and_flips(experiment: Experiment, examples: Sequence[Example]) -> Tensor:
+    """[2, example] How far the corruption lowers the answer's support, and whether it flips."""
     probe = experiment.but(examples=examples, metric=_support)
     probe.cache.outputs.update(experiment.cache.outputs)
 
-    def fall(batch: Batch) -> Tensor:
+    def values(batch: Batch) -> Tensor:
         clean, corrupted = (probe.output(batch, name) for name in ("clean", "corrupted"))
-        return batch.metric(clean) - batch.metric(corrupted)
+        flips = _flips(batch.readout(clean), batch.readout(corrupted)).float()
+        falls = batch.metric(clean) - batch.metric(corrupted)
+        return torch.cat([falls, batch.targets.per_example(flips).clamp(max=1)])
 
-    return probe.per_example(fall)[0]
+    result = probe.per_example(values)
+    experiment.cache.outputs.update(probe.cache.outputs)
+    return result
 
 
 def missing_effect(experiment: Experiment, sample: Sample, gaps: Tensor) -> str | None:
@@ -101,7 +121,7 @@ def missing_effect(experiment: Experiment, sample: Sample, gaps: Tensor) -> str 
     """
     decisive = False
     if experiment.paired:
-        falls = _falls(experiment, sample.unchosen)
+        falls, _ = _falls_and_flips(experiment, sample.unchosen)
         decisive = bool((falls > DECISIVE_FALL).all())
         fall, margin = mean_and_margin(falls, independent_groups(sample.unchosen))
         least = LEAST_FALL if sample.has_own_foils else LEAST_FALL_WITHOUT_FOIL
@@ -159,7 +179,16 @@ def measure_performance(experiment: Experiment, metric: str, sample: Sample) -> 
     accuracy = None if beats.isnan().all() else float(beats.nanmean())
     missing = missing_effect(experiment, sample, clean - corrupted) if experiment.paired else None
     problem, verdict = None, "The model can do this task as posed."
-    if inability := _inability(probability, accuracy, has_effect=not missing):
+    misreading, flip_rate = sample.misreading, None
+    if experiment.paired:
+        flip_rate = float(_falls_and_flips(experiment, sample.unchosen)[1].mean())
+    if misreading and probability < misreading.most_probability and top_1 < SELDOM_ON_TOP:
+        verdict = f"The answers may not be meant as text. {misreading.advice}"
+        problem = (
+            f"The answers, read as text, get a mean probability of {probability:.2g} from the "
+            f"model. {instead} {misreading.advice} Until then, faithfulness is undefined."
+        )
+    elif inability := _inability(probability, accuracy, has_effect=not missing):
         advice = " Try a reply_prefix, or chat_template_mode: off." if sample.encoder.chat else ""
         verdict = "The model cannot do this task as posed."
         problem = (
@@ -184,6 +213,7 @@ def measure_performance(experiment: Experiment, metric: str, sample: Sample) -> 
         accuracy=accuracy,
         top_1=top_1,
         answer_probability=probability,
+        flip_rate=flip_rate,
         predictions=predictions,
         problem=problem,
         verdict=verdict,

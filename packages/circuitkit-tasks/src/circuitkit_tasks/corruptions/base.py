@@ -13,23 +13,35 @@ from circuitkit import Context, InputError, Row
 
 OptionsT = TypeVar("OptionsT")
 CANDIDATES_TRIED = 40
+PARTS_TRIED = 3
+IN_TURN = 16
+"""How many changes of one part come before those of the next."""
 ROWS_MINED = 128
 """How many of the data's rows are searched for replacements."""
 
 
-def _pattern(phrases: Iterable[str]) -> re.Pattern[str]:
+def pattern_of(phrases: Iterable[str]) -> re.Pattern[str]:
+    """Return the pattern that finds any of these as whole words, the longest first."""
     choices = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
     return re.compile(rf"(?<!\w)(?:{choices})(?!\w)")
 
 
 def mentions(text: str | None, phrase: str) -> int:
     """Count the times that a phrase stands in the text as whole words."""
-    return len(_pattern([phrase]).findall(text)) if text and phrase in text else 0
+    return len(pattern_of([phrase]).findall(text)) if text and phrase in text else 0
 
 
 def replaced(text: str, changes: Mapping[str, str]) -> str:
     """Replace whole words only, and all at once, so that two can change places."""
-    return _pattern(changes).sub(lambda match: changes[match[0]], text)
+
+    def with_its_article(match: re.Match[str]) -> str:
+        new = changes[match["old"]]
+        ending = "n " if new[:1].lower() in "aeiou" else " "
+        return match["article"] + ending + new if match["article"] else new
+
+    # A capital A starts a sentence only if a small word follows; else it is an option's letter.
+    article = r"(?:\b(?P<article>a|A(?=n? [a-z]))n? )?"
+    return re.sub(f"{article}(?P<old>{pattern_of(changes).pattern})", with_its_article, text)
 
 
 def corrupted_by(row: Row, changes: Mapping[str, str]) -> Row:
@@ -102,6 +114,35 @@ class BaseStrategy(Generic[OptionsT]):
             if not least:
                 break
         return best
+
+
+class ChoosingStrategy(BaseStrategy[OptionsT]):
+    """A strategy that has many changes to offer, and cannot tell which of them alter the answer."""
+
+    def known_change(self, row: Row) -> Row | None:
+        """Return a change whose answer is known without a model, if there is one."""
+        return None
+
+    def changes(self, row: Row) -> Iterable[Iterable[Row]]:
+        """Yield, for each part of the prompt that could be changed, the ways to change it."""
+        raise NotImplementedError
+
+    def candidates(self, row: Row) -> Iterator[Row]:
+        """Yield a few changes of each part in turn, those that keep the token length first."""
+        if known := self.known_change(row):
+            yield known
+            return
+        wanted, later = self.length(row.prompt), []
+        for changes in itertools.islice(self.changes(row), PARTS_TRIED):
+            tried = itertools.islice(changes, CANDIDATES_TRIED)
+            ranked = sorted(tried, key=lambda other: self.length(other.corrupted_prompt) != wanted)
+            yield from ranked[:IN_TURN]
+            later += ranked[IN_TURN : 2 * IN_TURN]
+        yield from later
+
+    def corrupt(self, row: Row) -> Row | None:
+        """Return the first candidate."""
+        return next(self.candidates(row), None)
 
 
 def load_pipeline(kind: str, name: str, key: str, **settings: Any) -> Any:

@@ -9,6 +9,10 @@ from circuitkit_tasks.corruptions.base import BaseStrategy, carried_over, mentio
 from circuitkit_tasks.corruptions.tagging import TITLES
 from circuitkit_tasks.options import Distractor
 
+QUESTION = re.compile(
+    r"\?|\b(?:Name|Give|State|Tell|Say|Complete|Translate|List|Write|Identify|Choose|Find) "
+)
+ANSWER_CUE = re.compile(r"(?!Q:|Question:)[A-Z]\w*:|(?:The|My) (?:\w+ )?answer\b|It is\s*$")
 NEUTRAL = (
     "It rained for most of the afternoon.",
     "The train was a few minutes late.",
@@ -51,7 +55,16 @@ class DistractorInjectionCorruption(BaseStrategy[Distractor]):
         )
         first_line = row.prompt.partition("\n")[0]
         ends = re.finditer(r"(\w{2,})[.?!] +(?=[A-Z])", first_line)
-        breaks = [end.end() for end in ends if not re.fullmatch(TITLES, end[1])]
+        # Nothing goes after the start of the last question, nor before a cue for its answer.
+        asked = [match.start() for match in QUESTION.finditer(first_line)]
+        question = asked[-1] if asked else len(first_line)
+        breaks = [
+            end.end()
+            for end in ends
+            if end.end() <= question
+            and not re.fullmatch(TITLES, end[1])
+            and not ANSWER_CUE.match(first_line, end.end())
+        ]
         place = breaks[-1] if breaks and self.options.position == "after" else 0
         return f"{row.prompt[:place]}{sentence} {row.prompt[place:]}"
 

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 from circuitkit import Context, InputError, Row
 from circuitkit_tasks.corruptions.base import (
     ROWS_MINED,
-    BaseStrategy,
+    ChoosingStrategy,
     corrupted_by,
     load_pipeline,
     mentions,
-    replaced,
+    pattern_of,
     varied_by,
+)
+from circuitkit_tasks.corruptions.substitutes import (
+    MaskedModel,
+    is_modifier,
+    listed_names,
+    listed_with,
 )
 from circuitkit_tasks.options import EntitySwap
 
@@ -28,11 +33,21 @@ TYPE_ALIASES = {
 }
 
 
+FIRST_NAMES = """Alice Anna Ben Clara David Emma Frank Grace Henry Jack Kate Laura Mark Nora Paul
+Peter Ruth Sarah Simon Tom""".split()
+
+
 def _type(name: str) -> str:
     return TYPE_ALIASES.get(name.upper(), name.upper())
 
 
-class EntitySwapCorruption(BaseStrategy[EntitySwap]):
+def _whole_names(found: dict[str, str], prompt: str) -> dict[str, str]:
+    """Without those that occur only as part of a longer one."""
+    whole = set(pattern_of(found).findall(prompt)) if found else set()
+    return {name: kind for name, kind in found.items() if name in whole}
+
+
+class EntitySwapCorruption(ChoosingStrategy[EntitySwap]):
     """The `entity_swap` strategy."""
 
     def __init__(self, options: EntitySwap, context: Context) -> None:
@@ -40,12 +55,13 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
         self.pool = {_type(kind): names for kind, names in options.entity_pool.items()}
         self.types = {_type(kind) for kind in options.entity_types} or set(self.pool)
         self.answers = {row.prompt: row.answer.strip() for row in context.rows}
+        self.masked_model = MaskedModel(options.fill_model)
         self._found: dict[str, dict[str, str]] = {}
         self._ner = load_pipeline(
             "ner", options.ner_model, "ner_model", aggregation_strategy="first", stride=32
         )
         known = {label.rpartition("-")[2] for label in self._ner.model.config.label2id} - {"O"}
-        if unknown := self.types - known - set(self.pool):
+        if unknown := self.types - known - {"DATE", *self.pool}:
             raise InputError(
                 f"{options.ner_model} has no entity type '{min(unknown)}'; choose from: "
                 f"{', '.join(sorted(known))}"
@@ -60,6 +76,8 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
             prompts, self._ner(prompts, batch_size=16) if prompts else [], strict=True
         ):
             found = {prompt[span["start"] : span["end"]]: span["entity_group"] for span in spans}
+            # The recogniser misses some well-known names, and cuts others short.
+            found = _whole_names(listed_names(prompt) | found, prompt)
             # What the user listed is an entity, whatever the model thinks.
             found |= {name: kind for kind, names in self.pool.items() for name in names}
             self._found[prompt] = {
@@ -79,50 +97,58 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
         self.read_ahead(rows := self.context.rows[:ROWS_MINED])
         return dict(sorted(entity for row in rows for entity in self._found[row.prompt].items()))
 
-    @cached_property
-    def _fill(self) -> Any:
-        return load_pipeline("fill-mask", self.options.fill_model, "fill_model", top_k=30)
+    def _fresh(self, row: Row, names: Iterable[str]) -> list[str]:
+        """In the row's own order, and without those that it mentions already."""
+        texts = (row.prompt, row.answer, row.corrupted_prompt)
+        shuffled = self.shuffled(row, names)
+        return [name for name in shuffled if not any(mentions(text, name) for text in texts)]
 
-    def _proposed(self, row: Row, name: str, kind: str) -> Iterator[str]:
-        """What a masked language model would put in the entity's place."""
-        before, _, after = row.prompt.partition(name)
-        text = before[-300:] + self._fill.tokenizer.mask_token + f" and {name}" + after[:300]
-        for guess in self._fill(text):
-            word = guess["token_str"].strip()
-            trial = Row(replaced(row.prompt, {name: word}), row.answer)
-            if word.isalpha() and self._entities(trial).get(word) == kind:
-                yield word
+    def _in_data(self, row: Row, kind: str) -> list[str]:
+        """The user's pool for this type, or else the data's other entities of it."""
+        mined = (other for other, its in self._mined.items() if its == kind)
+        return self._fresh(row, self.pool.get(kind) or mined)
 
-    def _replacements(self, row: Row, name: str, kind: str) -> Iterator[str]:
-        def fresh(names: Iterable[str]) -> Iterator[str]:
-            texts = (row.prompt, row.answer, row.corrupted_prompt)
-            return (other for other in names if not any(mentions(text, other) for text in texts))
+    def _of_its_kind(self, row: Row, name: str, kind: str) -> list[str]:
+        if kind in self.pool:
+            return self._in_data(row, kind)
+        others = listed_with(row.prompt, name)
+        if not others and kind == "PER" and " " not in name and name == row.answer.strip():
+            others = list(FIRST_NAMES)  # the prompt introduces this person, so any name will do
+        others = others or self.masked_model.names_like(row, name, kind)
+        # "The Louvre Museum" must not become "The British Museum Museum".
+        fitting = (other for other in others if f"{name} {other.split()[-1]}" not in row.prompt)
+        return self._fresh(row, fitting)
 
-        listed = self.pool.get(kind) or [other for other, its in self._mined.items() if its == kind]
-        known = list(fresh(self.shuffled(row, listed)))
-        return iter(known) if known or kind in self.pool else fresh(self._proposed(row, name, kind))
-
-    def corrupt(self, row: Row) -> Row | None:
-        """Replace an entity, by a change whose answer can be known if there is one."""
+    def _in_order(self, row: Row) -> list[tuple[str, str]]:
+        """The answer first, if it is an entity, and then from the end of the prompt back."""
         answer = row.answer.strip()
-        entities = sorted(
-            self._entities(row).items(), key=lambda e: (e[0] != answer, -row.prompt.rfind(e[0]))
-        )
-        fallback = None
-        for name, kind in entities:
-            candidates = [
-                corrupted_by(row, {name: other}) for other in self._replacements(row, name, kind)
-            ]
-            knowable = [
-                c
-                for c in candidates
-                if c.corrupted_answer
-                or self.answers.get(c.corrupted_prompt or "", answer) != answer
-            ]
-            if knowable:
-                return self.closest_in_length(row, knowable)
-            fallback = fallback or self.closest_in_length(row, candidates)
-        return fallback
+        entities = self._entities(row).items()
+        return sorted(entities, key=lambda e: (e[0] != answer, -row.prompt.rfind(e[0])))
+
+    def known_change(self, row: Row) -> Row | None:
+        """Rename the answer itself, or turn the prompt into that of a row with another answer."""
+        answer = row.answer.strip()
+        for name, kind in self._in_order(row):
+            others = self._in_data(row, kind)
+            if name == answer:
+                others = others or self._of_its_kind(row, name, kind)
+            changed = (corrupted_by(row, {name: other}) for other in others)
+            known = (
+                other
+                for other in changed
+                if name == answer
+                or self.answers.get(other.corrupted_prompt or "", answer) != answer
+            )
+            if best := self.closest_in_length(row, known):
+                return best
+        return None
+
+    def changes(self, row: Row) -> Iterator[list[Row]]:
+        """Replace each entity by others of its kind."""
+        for name, kind in self._in_order(row):
+            if kind in self.pool or not is_modifier(row.prompt, name):
+                others = self._of_its_kind(row, name, kind)
+                yield [corrupted_by(row, {name: other}) for other in others]
 
     def vary(self, row: Row) -> Row | None:
         """Rename the answer and foil if the prompt names them, or else a person in both."""
@@ -139,7 +165,8 @@ class EntitySwapCorruption(BaseStrategy[EntitySwap]):
         for name in named or people[:1]:
             others = (
                 o
-                for o in self._replacements(row, name, entities[name])
+                for o in self._in_data(row, entities[name])
+                or self._of_its_kind(row, name, entities[name])
                 if o not in changes.values()
             )
             if other := next(others, None):

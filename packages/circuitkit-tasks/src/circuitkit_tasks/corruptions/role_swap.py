@@ -1,11 +1,12 @@
 """Exchange the two participants of a sentence: who does it, and to whom."""
 
 import itertools
+from collections.abc import Iterator
 
 import attrs
 
 from circuitkit import Row
-from circuitkit_tasks.corruptions.base import BaseStrategy, corrupted_by, mentions, varied_by
+from circuitkit_tasks.corruptions.base import ChoosingStrategy, corrupted_by, mentions, varied_by
 from circuitkit_tasks.corruptions.tagging import Word, tagged
 from circuitkit_tasks.options import RoleSwap
 
@@ -27,21 +28,36 @@ def _bare(participant: Word) -> str:
     return participant.text if participant.kind == "PROPN" else participant.text.split()[-1]
 
 
+def _can_trade_places(subject: Word, other: Word) -> bool:
+    """Two names can, and so can two nouns of one number that both have a determiner, or neither."""
+    if subject.kind == "PROPN" or other.kind == "PROPN":
+        return subject.kind == other.kind
+    determined = (
+        tagged(participant.text)[0].tag in ("DT", "PRP$") for participant in (subject, other)
+    )
+    return subject.tag == other.tag and len(set(determined)) == 1
+
+
 def _pairs(words: list[Word], participants: list[Word]) -> list[tuple[Word, Word]]:
-    """Subjects and their objects or, with no verb yet, heads and their modifiers."""
-    with_verb, without = [], []
-    for first, second in itertools.pairwise(participants):
-        between = [word for word in words if first.end <= word.start < second.start]
-        if _bare(first) == _bare(second) or any(word.text in ".?!;:," for word in between):
-            continue
-        if not any(word.kind in ("VERB", "AUX") for word in between):
-            without += [(first, second)] * (first.kind == second.kind)
-        elif between[-1].text not in ("in", "at", "on", "of", "from"):  # a place is no object
-            with_verb.append((first, second))
-    return with_verb or without
+    """Subjects and their objects: whole phrases, with nothing between them but one verb."""
+    found = []
+    for subject, other in itertools.pairwise(participants):
+        before = [word for word in words if word.end <= subject.start][-1:]
+        between = [word for word in words if subject.end <= word.start < other.start]
+        after = [word for word in words if word.start >= other.end][:1]
+        verbs = [word for word in between if word.kind == "VERB"]
+        is_clause = len(verbs) == 1 and all(
+            word.kind in ("VERB", "AUX", "ADV") or word.text in ("to", "with", "by")
+            for word in between
+        )
+        is_part = any(word.text in ("of", "'s", "’s") for word in (*before, *after))
+        is_whole = not is_part and not any(word.kind == "NUM" for word in (*before, *after))
+        if is_clause and is_whole and _bare(subject) != _bare(other):
+            found += [(subject, other)] * _can_trade_places(subject, other)
+    return found
 
 
-class RoleSwapCorruption(BaseStrategy[RoleSwap]):
+class RoleSwapCorruption(ChoosingStrategy[RoleSwap]):
     """The `role_swap` strategy."""
 
     def _around_the_answer(self, row: Row, words: list[Word]) -> dict[str, str]:
@@ -56,14 +72,18 @@ class RoleSwapCorruption(BaseStrategy[RoleSwap]):
         others = [p for p in (*repeated, *opposite) if p.kind == own.kind and _bare(p) != answer]
         return {answer: _bare(others[0]), _bare(others[0]): answer} if others else {}
 
-    def corrupt(self, row: Row) -> Row | None:
-        """Exchange two participants."""
+    def known_change(self, row: Row) -> Row | None:
+        """Exchange the answer with its counterpart, which then becomes the foil."""
+        changes = self._around_the_answer(row, tagged(row.prompt))
+        return corrupted_by(row, changes) if changes else None
+
+    def changes(self, row: Row) -> Iterator[list[Row]]:
+        """Exchange the subject and the object of each clause, from the last one back."""
         words = tagged(row.prompt)
-        if changes := self._around_the_answer(row, words):
-            return corrupted_by(row, changes)
-        if not (found := _pairs(words, _participants(row.prompt, words))):
-            return None
-        subject, other = max(found, key=lambda pair: (pair[0].kind == pair[1].kind, pair[0].start))
+        pairs = _pairs(words, _participants(row.prompt, words))
+        yield [self._exchanged(row, *pair) for pair in reversed(pairs)]
+
+    def _exchanged(self, row: Row, subject: Word, other: Word) -> Row:
         moved, fronted = subject.text, other.text
         if subject.text[0].isupper():
             moved = moved if subject.kind == "PROPN" else moved[0].lower() + moved[1:]

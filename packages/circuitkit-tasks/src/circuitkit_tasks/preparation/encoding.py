@@ -8,7 +8,9 @@ import attrs
 from circuitkit import Example, InputError, Row, Target, Task
 from circuitkit.data.example import Tokens, common_length
 from circuitkit.errors import Unusable
+from circuitkit.models.model import MAX_PROMPT_TOKENS
 from circuitkit_tasks.preparation.chat import ChatFormat, NextToken
+from circuitkit_tasks.spelling import spelled
 
 ANSWER_CONTEXT = 64
 """The characters of a prompt's end that can bear on how its answer is tokenised."""
@@ -85,6 +87,8 @@ class Encoder:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _too_long(self) -> Unusable:
+        if self.context == MAX_PROMPT_TOKENS:
+            return Unusable(f"more tokens than CircuitKit's limit of {self.context:,}")
         return Unusable(f"more tokens than the model's context of {self.context:,}")
 
     def _as_chat(self, chat: ChatFormat, typed: str) -> str:
@@ -95,10 +99,10 @@ class Encoder:
         content, cue = typed.rstrip(" "), prefix.strip()
         return chat.wrap(content.removesuffix(f"\n{cue}") if cue else content) + prefix
 
-    def prompt(self, typed: str) -> Prompt:
-        """Pose a prompt, or raise `Unusable`."""
+    def prompt(self, typed: str, keeps_space: bool = False) -> Prompt:
+        """Pose a prompt, or raise `Unusable`. By default, a trailing space goes to the answer."""
         full = self._as_chat(self.chat, typed) if self.chat else typed
-        text, first = full.rstrip(" "), self.first_token
+        text, first = full if keeps_space else full.rstrip(" "), self.first_token
         body = self._encode(text)
         wants_first = not self.chat or self.chat.starts_with_bos
         bos = (first,) if wants_first and first is not None and body[:1] != (first,) else ()
@@ -122,6 +126,16 @@ class Encoder:
             self._answers[key] = self._after(*key)
         return self._answers[key]
 
+    def answers(self, prompt: Prompt, row: Row) -> list[Tokens]:
+        """Return the tokens of each of a row's right answers."""
+        if row.answer_ids:
+            return [(token,) for token in row.answer_ids]
+        return [self.answer(prompt, text) for text in (row.answer, *row.more_answers)]
+
+    def continuation(self, tokens: Sequence[int]) -> str:
+        """Return the text that these tokens add to a prompt."""
+        return spelled(self.tokenizer, tuple(tokens))
+
     def _after(self, ending: str, text: str) -> Tokens:
         # Where the answer would merge with the prompt's last token, as 13 + 00 can, it follows a
         # line break instead: encoded alone, some tokenizers would give it a leading space.
@@ -135,12 +149,14 @@ class Encoder:
 
     def example(self, row: Row, reads: str) -> Example:
         """Turn a row into tokens, or raise `Unusable`. `reads` is as in `Metric`."""
-        clean = self.prompt(row.prompt)
-        corrupted = None if row.corrupted_prompt is None else self.prompt(row.corrupted_prompt)
+        exact = bool(row.answer_ids)  # such a token cannot take the prompt's trailing space
+        clean, corrupted = self.prompt(row.prompt, exact), None
+        if row.corrupted_prompt is not None:
+            corrupted = self.prompt(row.corrupted_prompt, exact)
         if corrupted and corrupted.tokens == clean.tokens:
             raise Unusable("identical prompts")
-        answers = [self.answer(clean, text) for text in (row.answer, *row.more_answers)]
-        foils = [
+        answers = self.answers(clean, row)
+        foils: list[Tokens] = [(token,) for token in row.foil_ids] or [
             self.answer(clean, text) for text in (row.corrupted_answer, *row.more_foils) if text
         ]
         given, targets = _targets(answers, foils, reads)

@@ -3,12 +3,14 @@
 1. Read the data once, and hold a seeded pool of distinct candidates.
 2. Take rows from the pool until there are enough. Each gets its corrupted prompt from the strategy
    if it has none, then its leading space, and then its tokens.
-3. A row with no foil gets the one that the model chooses.
-4. Count and name the rows that were left out.
+3. Where the strategy cannot know the new answer, the model chooses among its candidates.
+4. A row that still has no foil gets the one that the model chooses.
+5. Count and name the rows that were left out.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import attrs
 
@@ -20,16 +22,26 @@ from circuitkit.errors import Unusable
 from circuitkit.plugins.registry import registry
 from circuitkit.storage.files import shareable
 from circuitkit_tasks.preparation.foils import foils_from_answers, foils_from_vocabulary
+from circuitkit_tasks.preparation.judging import Judge
 from circuitkit_tasks.preparation.prompting import check_tokens, encoder_for
 from circuitkit_tasks.preparation.sampling import LeftOut, Pool, name_lines, text_fault
 from circuitkit_tasks.preparation.spacing import settle_spacing, with_space
+from circuitkit_tasks.task_files.answers import likely_misreading
 from circuitkit_tasks.task_files.source_rows import SourceRows
 
 ROWS_TO_CONDEMN = 200
+LEAST_YIELD = 0.05
+"""With pairs for under this share of the first few hundred rows, the rest are not judged."""
+ROWS_JUDGED_TOGETHER = 64
+CHOOSING = "Choosing corrupted prompts"
 SPARE_ROWS = 2000
 """Candidates held beyond those asked for: replacements for unusable rows, and possible foils."""
 
 Encoded = tuple[Row, Example]
+
+
+class _Unpaired(Unusable):
+    """A row with no fault of its own, which the strategy cannot make a pair of."""
 
 
 class _Preparation:
@@ -50,6 +62,11 @@ class _Preparation:
         self.tried = self.seen = self.repeats = 0
         """Rows of the pool that were tried, and those of them that proved seen or repeated."""
         self.unusable = LeftOut()
+        self.unpaired = LeftOut()
+        """Rows that are sound, but for which no counterfactual was found."""
+        self.judged = 0
+        self.with_chosen_foil: set[int] = set()
+        """The lines whose foils the model chose."""
         self.spacing: dict[bool, list[int]] = {True: [], False: []}
         """The lines whose answers were given a leading space, and those whose were not."""
         self.unchosen: list[Example] = []
@@ -69,10 +86,15 @@ class _Preparation:
                 f"The corrupted prompts in {self.origin} are used, not the task's strategy."
             )
 
+    @property
+    def chooses(self) -> bool:
+        """Whether the model chooses among the strategy's candidates."""
+        return bool(self.strategy and self.strategy.has_candidates)
+
     def _paired(self, row: Row) -> Row:
         if self.strategy is not None:
             if (changed := self.strategy.corrupt(row)) is None:
-                raise Unusable("a prompt that the strategy could not change")
+                raise _Unpaired("a prompt that the strategy could not change")
             if fault := text_fault(changed, self.reads == "contrast"):
                 raise Unusable(fault)
             return changed
@@ -101,7 +123,8 @@ class _Preparation:
         try:
             yield
         except Unusable as fault:
-            self.unusable.add(row, str(fault))
+            is_sound = isinstance(fault, _Unpaired) and self.chooses
+            (self.unpaired if is_sound else self.unusable).add(row, str(fault))
 
     def _next_pairs(self, count: int) -> list[Row]:
         """Those of the pool's next rows that get a corrupted prompt, and are still unseen then."""
@@ -127,6 +150,7 @@ class _Preparation:
     def take(self, count: int) -> list[Encoded]:
         """The usable ones among the pool's next rows, with their examples."""
         rows, ready, lacking = self._next_pairs(count), list[Encoded](), list[Encoded]()
+        undecided: list[Row] = []
         for index, settled in settle_spacing(self.model, self.encoder, rows).items():
             self.spacing[settled != rows[index]].append(settled.line)
             rows[index] = settled
@@ -135,6 +159,11 @@ class _Preparation:
                 example = self._example(row)
                 if example in self._distinct:  # typed another way, or with another unused cell
                     self.repeats += 1
+                elif self.chooses and self._needs_judging(row):
+                    self.unchosen.append(
+                        example if row.corrupted_answer else self.encoder.example(row, "answer")
+                    )
+                    undecided.append(row)
                 elif self.reads == "contrast" and not example.targets[0].wrong:
                     self.unchosen.append(self.encoder.example(row, "answer"))
                     lacking.append((row, example))
@@ -145,10 +174,49 @@ class _Preparation:
         for spaced in (False, True):
             if group := [pair for pair in lacking if self._is_spaced(pair[0]) == spaced]:
                 ready += self._with_foils(group, spaced)
-        return ready
+        self.with_chosen_foil.update(row.line for row, _ in lacking)
+        return ready + self._judged(undecided)
+
+    @cached_property
+    def _as_read(self) -> dict[tuple[int, str], Row]:
+        """The pool's rows by line and prompt, before any was corrupted."""
+        return {(row.line, row.prompt): row for row in self.pool.rows}
+
+    def _needs_judging(self, row: Row) -> bool:
+        """Only a foil that the strategy itself gave shows that the answer has changed."""
+        return not row.corrupted_answer or bool(
+            self._as_read[row.line, row.prompt].corrupted_answer
+        )
+
+    def _judged(self, rows: list[Row]) -> list[Encoded]:
+        """The rows that have a sound candidate, with that in place of their first."""
+        if not rows:
+            return []
+        assert self.strategy
+        self.judged += len(rows)
+        judge, chosen = Judge(self.model, self.encoder), list[Encoded]()
+        for start in range(0, len(rows), ROWS_JUDGED_TOGETHER):
+            self.monitor.progress(CHOOSING, start / len(rows))
+            part = rows[start : start + ROWS_JUDGED_TOGETHER]
+            as_read = (self._as_read[row.line, row.prompt] for row in part)
+            offered = map(self.strategy.candidates, as_read)
+            unseen = [(c for c in each if not is_among(c, self.exclude)) for each in offered]
+            for row, result in zip(part, judge.choose(part, unseen), strict=True):
+                with self._trying(row):
+                    if isinstance(result, str):
+                        raise _Unpaired(result)
+                    chosen.append((result, self._example(result)))
+                    if not row.corrupted_answer:
+                        self.with_chosen_foil.add(row.line)
+        self.monitor.progress(CHOOSING, 1)
+        return chosen
 
     def _is_spaced(self, row: Row) -> bool:
         return row.answer.startswith(" ") or self.encoder.prompt(row.prompt).spaced
+
+    def _showing_foil(self, row: Row, example: Example) -> Row:
+        foil = example.targets[0].wrong
+        return attrs.evolve(row, corrupted_answer=self.encoder.continuation(foil), foil_ids=foil)
 
     def _with_foils(self, pairs: list[Encoded], spaced: bool) -> list[Encoded]:
         """`spaced` says that these rows' answers start with a space, as their foils then must."""
@@ -169,7 +237,12 @@ class _Preparation:
         )
         self.monitor.note(f"No foil was given, so each row's is the one of {among} that {rule}.")
         if len(text_of) == 1:
-            return list(zip(rows, foils_from_vocabulary(self.model, examples), strict=True))
+            return [
+                (self._showing_foil(row, example), example)
+                for row, example in zip(
+                    rows, foils_from_vocabulary(self.model, examples), strict=True
+                )
+            ]
         tokens_of = {text: tokens for tokens, text in text_of.items()}
         own = []
         for row in rows:
@@ -177,7 +250,7 @@ class _Preparation:
             right = {text.strip(" ") for text in (row.answer, *row.more_answers)}
             spellings = [spelling for text in right for spelling in (text, f" {text}")]
             own.append(
-                [self.encoder.answer(prompt, text) for text in (row.answer, *row.more_answers)]
+                self.encoder.answers(prompt, row)
                 + [tokens_of[text] for text in spellings if text in tokens_of]
             )
         filled = []
@@ -206,7 +279,7 @@ class _Preparation:
                 f"about {estimate:,.0f} of {candidates:,}, to judge by the {self.tried:,} tried, "
                 f"which had {found}"
             )
-        return "; ".join(filter(None, (str(self.pool.left_out), found)))
+        return "; ".join(filter(None, (str(self.pool.left_out), found, str(self.unpaired))))
 
     def describe_prompts(self, rows: Sequence[Row]) -> None:
         """Say how the rows' text became tokens."""
@@ -224,6 +297,8 @@ class _Preparation:
                 note(f"Prompts start with one BOS token, {first}.")
             if self.task.reply_prefix and isinstance(self.task.rows, SourceRows):
                 note("reply_prefix is ignored, because no chat template is in use.")
+        if rows and all("{}" in row.prompt for row in rows):
+            note("Every prompt has {} in it. If that is a slot, name its column in schema.subject.")
         spaced, joined = self.spacing[True], sorted(self.spacing[False])
         if spaced or joined:
             ways = f"{'with' if spaced else 'without'} one"
@@ -237,6 +312,12 @@ class _Preparation:
     def describe_rows(self, chosen: Sequence[Encoded], wanted: int) -> None:
         """Say which rows are in use, and which are not."""
         note, pool = self.monitor.note, self.pool
+        if self.judged:
+            note(
+                "Corrupted prompts were chosen among several, as those on which this model clearly "
+                "prefers another answer. The signal and the flip rate are measured on each row's "
+                "first candidate, before any choosing."
+            )
         if left_out := self.left_out():
             note(f"Rows of {self.origin} left out: {left_out}.")
         if repeats := pool.repeats + self.repeats:
@@ -261,12 +342,19 @@ def prepare(task: Task, model: Model, draw: Draw, monitor: Monitor) -> Sample:
     count = draw.count
     needs_foil = registry().find(Metric, task.metric).reads == "contrast"
     rows = task.rows(Context(model.tokenizer, draw.seed))
-    seed = draw.seed if draw.shuffle else None
+    seed = draw.seed if draw.shuffle and not task.in_order else None
     pool = Pool.draw(rows, 2 * count + SPARE_ROWS, seed, needs_foil, draw.exclude)
     preparation = _Preparation(task, model, pool, draw, monitor)
     chosen: list[Encoded] = []
     while len(chosen) < count and preparation.tried < len(pool.rows):
-        chosen += preparation.take(count - len(chosen))
+        wanted = count - len(chosen)
+        chosen += preparation.take(min(wanted, ROWS_TO_CONDEMN) if preparation.chooses else wanted)
+        unpaired = preparation.unpaired.counts.total()
+        if unpaired >= ROWS_TO_CONDEMN and len(chosen) < LEAST_YIELD * unpaired:
+            break
+    misreading = None
+    if isinstance(task.rows, SourceRows) and task.rows.takes_answers_as_typed and pool.rows:
+        misreading = likely_misreading(pool.rows)
     if not chosen and (pool.seen or preparation.seen):
         raise AllRowsSeen(f"Discovery saw every usable row of {preparation.origin}")
     if preparation.strategy is None and (draw.thorough or preparation.unusable.counts):
@@ -275,9 +363,22 @@ def prepare(task: Task, model: Model, draw: Draw, monitor: Monitor) -> Sample:
         preparation.inspect(max(0, ROWS_TO_CONDEMN - preparation.tried))
     if not chosen or preparation.usable_share < 0.5:
         faults = preparation.left_out() or "it has none"
-        raise InputError(f"Most rows of {task.origin} cannot be used: {faults}")
+        advice = f". {misreading.advice}" if misreading else ""
+        if preparation.judged and not advice:
+            advice = (
+                ". Give corrupted prompts, or try another strategy, or set choose: first under "
+                "corruption.config to take candidates unjudged"
+            )
+        raise InputError(f"Most rows of {task.origin} cannot be used: {faults}{advice}")
     chosen.sort(key=lambda pair: pair[0].line)
     rows_in_use, examples = [row for row, _ in chosen], [example for _, example in chosen]
     preparation.describe_prompts(rows_in_use)
     preparation.describe_rows(chosen, count)
-    return Sample(rows_in_use, examples, preparation.encoder, preparation.unchosen)
+    return Sample(
+        rows_in_use,
+        examples,
+        preparation.encoder,
+        preparation.unchosen,
+        chosen_foils=sum(row.line in preparation.with_chosen_foil for row in rows_in_use),
+        misreading=misreading,
+    )

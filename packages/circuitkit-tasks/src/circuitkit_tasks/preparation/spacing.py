@@ -35,7 +35,7 @@ def _spaced(row: Row) -> Row:
 def _readings(encoder: Encoder, row: Row) -> Iterator[tuple[Example, Example, float]]:
     """For the answer and the foil, if typed with no space: without it, with it, and its odds."""
     pairs = [(row.prompt, row.answer), (row.corrupted_prompt or row.prompt, row.corrupted_answer)]
-    for prompt, text in pairs:
+    for prompt, text in () if row.answer_ids else pairs:
         if text and text != with_space(text):
             with contextlib.suppress(Unusable):
                 bare, spaced = (

@@ -8,7 +8,7 @@ import attrs
 
 from circuitkit import InputError, Record, Request
 from circuitkit_tasks.sources import csv_file, jsonl_file
-from circuitkit_tasks.sources.text_file import FileOptions, as_text
+from circuitkit_tasks.sources.files import FileOptions, as_text
 
 
 @attrs.frozen(kw_only=True)
@@ -20,7 +20,7 @@ class HubOptions:
     split: str = "test"
 
 
-TEXT_READERS = {".csv": csv_file.read, ".tsv": csv_file.read, ".jsonl": jsonl_file.read}
+TEXT_READERS = {".csv": csv_file.read, ".tsv": csv_file.read_tabbed, ".jsonl": jsonl_file.read}
 
 
 def _load(options: HubOptions, request: Request) -> Any:

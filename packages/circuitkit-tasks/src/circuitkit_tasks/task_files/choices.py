@@ -1,21 +1,19 @@
 """The one way that a multiple-choice question is posed and corrupted."""
 
-import ast
-import contextlib
 import json
 import random
 import re
 import string
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import attrs
 
 from circuitkit import InputError, Row
+from circuitkit_tasks.task_files.cells import parse_cell
 
 LETTERS = string.ascii_uppercase
-AnswerFormat = Literal["label", "letter", "text", "index", "number"]
+ChoiceFormat = Literal["label", "letter", "text", "index", "number"]
 
 
 def lettered(options: Sequence[str]) -> str:
@@ -23,6 +21,13 @@ def lettered(options: Sequence[str]) -> str:
     return "\n".join(
         f"{letter}. {option.strip()}" for letter, option in zip(LETTERS, options, strict=False)
     )
+
+
+class Lettered(tuple[str, ...]):
+    """Options that a template can loop over, and that it prints with their letters."""
+
+    def __str__(self) -> str:
+        return lettered(self)
 
 
 def pose(question: str, options: Sequence[str]) -> str:
@@ -64,28 +69,9 @@ def multiple_choice(
     )
 
 
-def _from_python(text: str) -> Any:
-    """A list as Python prints it, or as NumPy does, with no commas."""
-    text = re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text)
-
-    class NumbersAsTyped(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> Any:
-            is_number = isinstance(getattr(node, "value", None), int | float)
-            if is_number or isinstance(node, ast.UnaryOp):
-                return ast.Constant(ast.get_source_segment(text, node))
-            return self.generic_visit(node)
-
-    return ast.literal_eval(NumbersAsTyped().visit(ast.parse(text, mode="eval")))
-
-
 def _parsed(cell: str) -> Any:
-    """Numbers stay as they were typed: 1.50 is not 1.5 to a tokenizer."""
-    if not cell.lstrip().startswith(("[", "{")):
-        return cell.strip().strip("|").split("|")
-    for parse in (partial(json.loads, parse_int=str, parse_float=str), _from_python):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
-            return parse(cell.strip())
-    return None
+    is_spelled = cell.lstrip().startswith(("[", "{"))
+    return parse_cell(cell) if is_spelled else cell.strip().strip("|").split("|")
 
 
 def _option(value: Any) -> str:
@@ -125,7 +111,7 @@ class Choices:
             options = [option.split(maxsplit=1)[1] for option in options]
         return cls(tuple(options), tuple(map(str, labels))[: len(options)])
 
-    def find(self, answer: str, form: AnswerFormat) -> int | None:
+    def find(self, answer: str, form: ChoiceFormat) -> int | None:
         """Return which option `answer` names, if it is in this form."""
         places = range(len(self.options))
         names = {
@@ -141,10 +127,10 @@ class Choices:
         return names.index(typed) if typed in names else None
 
 
-def infer_format(rows: Iterable[tuple[Choices, str]]) -> AnswerFormat:
+def infer_format(rows: Iterable[tuple[Choices, str]]) -> ChoiceFormat:
     """Return the one form that the answers are in, or refuse them as ambiguous."""
     given = [(choices, answer) for choices, answer in rows if choices.options and answer.strip()]
-    forms: tuple[AnswerFormat, ...] = ("label", "letter", "text", "index", "number")
+    forms: tuple[ChoiceFormat, ...] = ("label", "letter", "text", "index", "number")
     readings = {form: [choices.find(answer, form) for choices, answer in given] for form in forms}
     fewest = min(reading.count(None) for reading in readings.values())
     fitting = [form for form in forms if readings[form].count(None) == fewest]

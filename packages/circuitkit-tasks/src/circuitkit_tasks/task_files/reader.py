@@ -6,17 +6,20 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import attrs
 
-from circuitkit import Corruption, InputError, Metric, Source, Strategy, Task
+from circuitkit import AnswerFormat, Corruption, InputError, Metric, Source, Strategy, Task
 from circuitkit.config.conversion import is_offered, to_plain
 from circuitkit.config.document import Document
 from circuitkit.config.sections import ChatMode
+from circuitkit.errors import suggest
 from circuitkit.plugins.registry import name_of, registry
-from circuitkit_tasks.task_files.choices import AnswerFormat
-from circuitkit_tasks.task_files.source_rows import FIRST_ROWS, Schema, SourceRows
+from circuitkit_tasks.task_files.answers import AnswerMap
+from circuitkit_tasks.task_files.cells import FIRST_ROWS
+from circuitkit_tasks.task_files.choices import ChoiceFormat
+from circuitkit_tasks.task_files.source_rows import Schema, SourceRows
 
 SCHEMA_ALIASES = {"corrupted": "corrupted_prompt", "corrupt_answer": "corrupted_answer"}
 
@@ -39,7 +42,8 @@ class TaskFile:
     test_source: dict[str, Any] | None = None
     schema: Schema
     prompt_template: str | None = None
-    answer_format: AnswerFormat | None = None
+    answer_format: str | None = None
+    answer_map: dict[str, Any] | None = None
     corruption: CorruptionSection | None = None
     metric: str = attrs.field(default="logit_diff", validator=is_offered(Metric))
     chat_template_mode: ChatMode = "auto"
@@ -50,14 +54,43 @@ class TaskFile:
     unequal_lengths: Literal["align", "drop", "error"] = "align"
 
 
+def _type_by_suffix(path: Any) -> str:
+    name = str(path).lower().removesuffix(".gz")
+    if path and name.endswith((".xls", ".ods", ".numbers")):
+        raise InputError(f"{path} is a spreadsheet in a format that is not read; save it as .xlsx")
+    for source in registry().all(Source) if path else ():
+        if name.endswith(source.suffixes):
+            return source.name
+    unknown = f", as the ending of {path} does not tell it" if path else ""
+    raise InputError(f"required{unknown}; choose from: {', '.join(registry().names(Source))}")
+
+
+def _check_answers(document: Document, file: TaskFile) -> None:
+    """The formats of a choice need choices, and the others exclude them."""
+    form, has_choices = file.answer_format, bool(file.schema.choices)
+    with document.at("answer_format"):
+        if form and form not in get_args(ChoiceFormat):
+            if not registry().named(AnswerFormat, form):
+                known = [*get_args(ChoiceFormat), *registry().names(AnswerFormat)]
+                raise InputError(f"there is no '{form}'; {suggest(form, known)}")
+            if has_choices:
+                raise InputError(f"'{form}' does not go with schema.choices")
+    with document.at("answer_map"):
+        if file.answer_map and (form not in (None, "label") or has_choices):
+            raise InputError("does not go with answer_format or schema.choices")
+        if file.answer_map:
+            AnswerMap(file.answer_map)
+
+
 def _read_source(document: Document, key: str) -> tuple[Source, Any] | None:
     values = document.values.get(key)
     if not isinstance(values, Mapping):
         return None  # reported with the file's other keys
     options = dict(values)
     with document.at(key, "type"):
-        if not (kind := options.pop("type", None)):
-            raise InputError(f"required; choose from: {', '.join(registry().names(Source))}")
+        kind = options.pop("type", None) or _type_by_suffix(
+            options.get("path") or options.get("path_or_id")
+        )
         source = registry().find(Source, str(kind).lower())
         if "path_or_id" in options:
             own_key = "path" if "path" in attrs.fields_dict(source.options) else "dataset_id"
@@ -97,7 +130,12 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
                 schema[key] = schema.pop(alias)
         if "prompt" not in schema and document.values.get("prompt_template"):
             schema["prompt"] = document.values.pop("prompt_template")  # it names plain columns
-    file = document.read(TaskFile, document.values)
+    if isinstance(form := document.values.get("answer_format"), str):
+        document.values["answer_format"] = form.lower()
+    file, earlier_faults = document.read(TaskFile, document.values), len(document.faults)
+    if file:
+        _check_answers(document, file)
+    answers = file if len(document.faults) == earlier_faults else None
     sources = {key: _read_source(document, key) for key in ("source", "test_source")}
     strategy = _read_strategy(document)
     # The data is tried even when other keys are wrong, so that its faults are reported with them.
@@ -110,7 +148,8 @@ def read_task(path: str | os.PathLike[str] | Mapping[str, Any]) -> Task:
                 schema=columns,
                 folder=document.folder.absolute(),
                 prompt_template=file.prompt_template if file else None,
-                answer_format=file.answer_format if file else None,
+                answer_format=answers.answer_format if answers else None,
+                answer_map=answers.answer_map if answers else None,
                 exchanges_options=not strategy,
             )
     paired = {}

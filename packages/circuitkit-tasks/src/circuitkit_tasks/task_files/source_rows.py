@@ -1,27 +1,31 @@
 """Build rows from a source's records, as a task file's schema says.
 
 1. Work out which columns the schema and the template need, and ask the source for those.
-2. Fill each part of a row from its column or its template. A list of answers becomes a set.
+2. Fill each part of a row from its column or its template, and `{}` in a prompt from its subject.
+   A list of answers becomes a set.
 3. If there is a context, a template or choices, lay the prompts out with them.
+4. If the answers are labels or in another format, turn them into what is scored.
 """
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import attrs
 
-from circuitkit import Context, InputError, Record, Request, Row, Source
-from circuitkit.config.document import resolve
+from circuitkit import AnswerFormat, Context, InputError, Record, Request, Row, Source
 from circuitkit.data.records import column_key
+from circuitkit.plugins.registry import registry
 from circuitkit.storage.keys import rows_digest
+from circuitkit_tasks.task_files.answers import AnswerMap
+from circuitkit_tasks.task_files.cells import FIRST_ROWS, NestedFields, as_list
 from circuitkit_tasks.task_files.choices import (
     LETTERS,
-    AnswerFormat,
+    ChoiceFormat,
     Choices,
+    Lettered,
     infer_format,
-    lettered,
     multiple_choice,
     pose,
 )
@@ -39,8 +43,6 @@ UNMAPPED = {
 }
 """Columns with these names are these parts, and need no mapping."""
 
-FIRST_ROWS = 1000
-
 
 @attrs.frozen(kw_only=True)
 class Schema:
@@ -51,11 +53,14 @@ class Schema:
     corrupted_prompt: str | None = None
     corrupted_answer: str | None = None
     context: str | None = None
+    subject: str | None = None
+    """Fills `{}` in the prompts."""
     choices: tuple[str, ...] = ()
     """One column that holds a list, or a column for each option."""
 
     def __attrs_post_init__(self) -> None:
-        columns = [*self.parts.values(), *self.choices]
+        columns = [text for part, text in self.parts.items() if part != "subject"]
+        columns += self.choices
         if twice := [name for name in columns if columns.count(name) > 1]:
             raise ValueError(f"the column '{twice[0]}' is given twice; each part needs its own")
 
@@ -82,8 +87,9 @@ class _Layout:
             return pose(question, options) if options else question
         fields = {**self.cells, "context": self.context}
         if options:
-            fields |= dict(zip(self.schema.choices, options, strict=False))
-            fields["choices"] = lettered(options)
+            columns = self.schema.choices
+            each = options if len(columns) > 1 else [Lettered(options)]
+            fields |= dict(zip(columns, each, strict=False)) | {"choices": Lettered(options)}
         return self.template.fill(fields | {"prompt": question, self.schema.prompt: question})
 
     def both_prompts(self, row: Row, options: Sequence[str] = ()) -> Row:
@@ -91,12 +97,19 @@ class _Layout:
         return attrs.evolve(row, prompt=self(row.prompt, options), corrupted_prompt=corrupted)
 
 
-def _spread_sets(cells: dict[str, Any]) -> None:
+def _spread_sets(cells: dict[str, Any], reads_lists: bool) -> None:
     """Of a list of answers or foils, the first is the row's own and the rest are further ones."""
     for part, more in (("answer", "more_answers"), ("corrupted_answer", "more_foils")):
-        listed = cells[part]
+        listed = as_list(cells[part]) if reads_lists else cells[part]
         if isinstance(listed, list) and all(isinstance(item, str) for item in listed):
             cells[part], cells[more] = (listed[0] if listed else ""), tuple(listed[1:])
+
+
+def _fill_subject(cells: dict[str, Any], subject: Any) -> None:
+    """A prompt that lacks its subject becomes empty, so that the row is reported."""
+    for part in ("prompt", "corrupted_prompt"):
+        if isinstance(cells[part], str) and "{}" in cells[part]:
+            cells[part] = cells[part].replace("{}", str(subject)) if subject else ""
 
 
 @attrs.frozen
@@ -108,7 +121,8 @@ class SourceRows:
     schema: Schema
     folder: Path
     prompt_template: str | None = None
-    answer_format: AnswerFormat | None = None
+    answer_format: str | None = None
+    answer_map: Mapping[str, Any] | None = None
     exchanges_options: bool = True
     """Whether a multiple-choice row with no corrupted prompt gets one by moving its answer."""
 
@@ -118,25 +132,49 @@ class SourceRows:
         path = getattr(self.options, "path", None)
         return path or getattr(self.options, "dataset_id", self.source.name)
 
+    @property
+    def file(self) -> Path:
+        """Where the data is, if it is a local file."""
+        return Request(self.folder, ()).locate(str(self.origin))
+
     def inputs(self) -> list[Any]:
         """Return what these rows depend on, for the cache. A local file counts by its bytes."""
-        file = resolve(self.folder, str(self.origin))
         settings = attrs.asdict(self, recurse=False) | {"folder": None}
-        return [file if file.is_file() else rows_digest(self()), settings]
+        return [self.file if self.file.is_file() else rows_digest(self()), settings]
+
+    @property
+    def takes_answers_as_typed(self) -> bool:
+        """Whether the task file leaves it unsaid what its answers are."""
+        return not (self.answer_format or self.answer_map or self.schema.choices)
 
     def __call__(self, context: Context | None = None) -> Iterator[Row]:
-        """Yield the rows. They depend on no tokenizer or seed."""
+        """Yield the rows. Only an answer format makes them depend on the tokenizer."""
+        if self.answer_map:
+            return map(AnswerMap(self.answer_map), self._typed_rows())
+        if self.answer_format in (None, *get_args(ChoiceFormat)):
+            return self._typed_rows()
+        convert = registry().find(AnswerFormat, str(self.answer_format)).load()
+        return iter(convert(self._typed_rows, context or Context(None, 0)))
+
+    def _records(self, required: Sequence[str], optional: Sequence[str]) -> Iterator[Record]:
+        nested = NestedFields(required, optional, self.origin)
+        request = Request(self.folder, nested.required, nested.optional)
+        records = iter(self.source.load()(self.options, request))
+        return nested.filled(records) if nested.paths else records
+
+    def _typed_rows(self) -> Iterator[Row]:
         parts = {part: Template(text) for part, text in self.schema.parts.items()}
         template = self._checked_template()
         required = self._required_columns(parts, template)
         unmapped = self._unmapped_columns(required)
-        optional = tuple(name for names in unmapped.values() for name in names)
-        records = iter(self.source.load()(self.options, Request(self.folder, required, optional)))
-        form = self.answer_format
+        records = self._records(required, [name for names in unmapped.values() for name in names])
+        form = cast(ChoiceFormat | None, self.answer_format)
+        reads_lists = form != "text" or bool(self.schema.choices)
         if self.schema.choices and form is None:
             first = list(itertools.islice(records, FIRST_ROWS))
-            answers = (str(parts["answer"].fill(record.cells)) for record in first)
-            form = infer_format(zip(map(self._choices, first), answers, strict=True))
+            answers = (as_list(parts["answer"].fill(record.cells)) for record in first)
+            texts = (str(cell[0] if isinstance(cell, list) and cell else cell) for cell in answers)
+            form = infer_format(zip(map(self._choices, first), texts, strict=True))
             records = itertools.chain(first, records)
 
         for record in records:
@@ -148,7 +186,9 @@ class SourceRows:
                         break
             for part, text in parts.items():
                 cells[part] = text.fill(record.cells)
-            _spread_sets(cells)
+            _spread_sets(cells, reads_lists)
+            if (subject := cells.pop("subject", None)) is not None:
+                _fill_subject(cells, subject)
             passage = cells.pop("context", "")
             row = Row(**cells, line=record.line)
             if not (template or passage or self.schema.choices):
@@ -167,6 +207,11 @@ class SourceRows:
             return None
         schema, template = self.schema, Template(self.prompt_template)
         named = set(template.columns)
+        if f"{{{{{schema.answer}}}}}" in template.text:
+            raise InputError(
+                f"prompt_template would put the answer into the prompt. If that is meant, write "
+                f"{{{schema.answer}}}; for literal braces, put them in {{% raw %}}...{{% endraw %}}"
+            )
         spells_out_options = len(schema.choices) > 1 and named >= set(schema.choices)
         needed = {"prompt": schema.prompt, "context": schema.context}
         needed["choices"] = "choices" if schema.choices and not spells_out_options else None
@@ -189,17 +234,21 @@ class SourceRows:
     def _unmapped_columns(self, required: Sequence[str]) -> dict[str, list[str]]:
         """For each part that the schema does not map, the columns that would be that part."""
         taken = set(map(column_key, required))
-        return {
+        unmapped = {
             part: [name for name in names if column_key(name) not in taken]
             for part, names in UNMAPPED.items()
-            if part not in self.schema.parts
         }
+        # In exam data, the subject is a field of study, and braces are mathematics.
+        if not self.schema.choices and Template(self.schema.prompt).is_column:
+            parent, dot, _ = self.schema.prompt.rpartition(".")
+            unmapped["subject"] = ["subject", *[f"{parent}.subject"] * bool(dot)]
+        return {part: names for part, names in unmapped.items() if part not in self.schema.parts}
 
     def _choices(self, record: Record) -> Choices:
         cells = [record.cells[name] for name in self.schema.choices]
         return Choices.read(cells[0] if len(cells) == 1 else cells)
 
-    def _with_letters(self, row: Row, choices: Choices, form: AnswerFormat, layout: _Layout) -> Row:
+    def _with_letters(self, row: Row, choices: Choices, form: ChoiceFormat, layout: _Layout) -> Row:
         """Pose a multiple-choice row, whose answer and foil become letters."""
 
         def places(*texts: str | None) -> list[int]:
