@@ -28,6 +28,7 @@ from circuitkit.models.loading import find_device
 from circuitkit.plugins.registry import registry
 from circuitkit.workflow.discovery import discovery_experiment, find_circuit, score_components
 from circuitkit_algos.pillars.curve import ranking_curve
+from circuitkit_cli.startup import reuse_freed_memory
 
 PASSES = 12  # clean, corrupted, and five gradient points of two passes each
 SHAPES = {
@@ -197,4 +198,5 @@ def stages(model: str, task: str, rows: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # as the command line does
     print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -22,6 +22,7 @@ _QUOTED_LIST = re.compile(r"""[\[{]\s*(?:np\.str_\()?['"]""")
 
 def _from_python(text: str) -> Any:
     """A list as Python prints it, or as NumPy does, with no commas."""
+    # Each pattern takes a whole string at a time, so that nothing inside one is rewritten.
     text = re.sub(rf"np\.str_\(({_STRING})\)|({_STRING})", lambda at: at[1] or at[2], text)
     text = re.sub(rf"""({_STRING})(\s+(?=['"]))?""", lambda at: at[1] + ", " * bool(at[2]), text)
 
