@@ -14,6 +14,11 @@ def common_length(*sequences: Sequence[int]) -> int:
     return next((i for i, tokens in columns if len(set(tokens)) > 1), shortest)
 
 
+def common_end(first: Tokens, second: Tokens, start: int) -> int:
+    """Return how many last tokens two sequences share, of those from `start` on."""
+    return common_length(first[start:][::-1], second[start:][::-1])
+
+
 def align(clean: Tokens, corrupted: Tokens) -> list[int]:
     """Return for each clean position the corrupted position that stands in for it.
 
@@ -21,7 +26,7 @@ def align(clean: Tokens, corrupted: Tokens) -> list[int]:
     match, and where the corrupted prompt has no middle, the token before it is used.
     """
     start = min(common_length(clean, corrupted), len(clean) - 1, len(corrupted) - 1)
-    end = max(1, common_length(clean[start:][::-1], corrupted[start:][::-1]))
+    end = max(1, common_end(clean, corrupted, start))
     own, other = len(clean) - start - end, len(corrupted) - start - end
     middle = [max(0, start + ((i + 1) * other - 1) // own) for i in range(own)]
     return [*range(start), *middle, *range(len(corrupted) - end, len(corrupted))]

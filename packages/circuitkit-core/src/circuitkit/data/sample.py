@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from circuitkit.data.example import Example, Tokens, common_length
+from circuitkit.data.example import Example, Tokens, common_end, common_length
 from circuitkit.data.task import Row
 from circuitkit.errors import InputError
 
@@ -130,7 +130,7 @@ class Sample:
                     "clean": spell(clean),
                     "corrupted": spell(example.corrupted or ()),
                     "same_start": start,
-                    "same_end": common_length(clean[start:][::-1], corrupted[start:][::-1]),
+                    "same_end": common_end(clean, corrupted, start),
                     "scored": len(example.targets),
                     "answer": [
                         token for target in example.targets for token in spell(target.right)

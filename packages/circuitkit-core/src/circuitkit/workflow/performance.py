@@ -119,9 +119,13 @@ def missing_effect(experiment: Experiment, sample: Sample, gaps: Tensor) -> str 
             their mean. They cannot show an effect alone, because a foil may have been chosen for
             its rise, and a divergence is never negative.
     """
+    falls = _falls_and_flips(experiment, sample.unchosen)[0] if experiment.paired else None
+    return _missing_effect(sample, gaps, falls)
+
+
+def _missing_effect(sample: Sample, gaps: Tensor, falls: Tensor | None) -> str | None:
     decisive = False
-    if experiment.paired:
-        falls, _ = _falls_and_flips(experiment, sample.unchosen)
+    if falls is not None:
         decisive = bool((falls > DECISIVE_FALL).all())
         fall, margin = mean_and_margin(falls, independent_groups(sample.unchosen))
         least = LEAST_FALL if sample.has_own_foils else LEAST_FALL_WITHOUT_FOIL
@@ -177,11 +181,12 @@ def measure_performance(experiment: Experiment, metric: str, sample: Sample) -> 
     instead = f"It most often predicts {', '.join(map(repr, predictions))}."
     probability, top_1 = float(probabilities.mean()), float(on_top.mean())
     accuracy = None if beats.isnan().all() else float(beats.nanmean())
-    missing = missing_effect(experiment, sample, clean - corrupted) if experiment.paired else None
-    problem, verdict = None, "The model can do this task as posed."
-    misreading, flip_rate = sample.misreading, None
+    missing = flip_rate = None
     if experiment.paired:
-        flip_rate = float(_falls_and_flips(experiment, sample.unchosen)[1].mean())
+        falls, flips = _falls_and_flips(experiment, sample.unchosen)
+        missing, flip_rate = _missing_effect(sample, clean - corrupted, falls), float(flips.mean())
+    problem, verdict = None, "The model can do this task as posed."
+    misreading = sample.misreading
     if misreading and probability < misreading.most_probability and top_1 < SELDOM_ON_TOP:
         verdict = f"The answers may not be meant as text. {misreading.advice}"
         problem = (

@@ -156,9 +156,7 @@ class TokenSwapCorruption(ChoosingStrategy[TokenSwap]):
         )
 
     def _eligible(self, row: Row) -> list[Word]:
-        """The likeliest to bear on the answer come first. The last word leads into it, so
-        is last.
-        """
+        """The words that may be replaced, those likeliest to bear on the answer first."""
         words = _with_whole_names(row.prompt)
 
         def fits(word: Word) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from circuitkit import Batch, Example, Experiment, Model, Readout, Row, Target
-from circuitkit.data.example import Tokens, common_length
+from circuitkit.data.example import Tokens, common_end, common_length
 from circuitkit.errors import Unusable
 from circuitkit_tasks.corruptions.base import mentions
 from circuitkit_tasks.corruptions.substitutes import are_of_other_sorts
@@ -179,7 +179,7 @@ class Judge:
     def _consider(self, case: _Case, candidate: Row, reading: _Reading) -> None:
         place = common_length(case.clean.tokens, reading.tokens)
         surprise = reading.surprise_from(place) - case.clean.surprise_from(place)
-        ending = common_length(case.clean.tokens[place:][::-1], reading.tokens[place:][::-1])
+        ending = common_end(case.clean.tokens, reading.tokens, place)
         misfit = reading.surprise_at_end(ending) - case.clean.surprise_at_end(ending)
         if surprise > MOST_SURPRISE or misfit > MOST_MISFIT:
             return
