@@ -23,6 +23,7 @@ from circuitkit import (
 )
 from circuitkit.config.sections import ModelConfig
 from circuitkit_algos.shared_pairs import with_shared_pairs
+from circuitkit_cli.commands.compare import _shared_task
 
 from helpers import COLUMNS, MANY_ROWS, case, cli, write_task
 
@@ -140,3 +141,10 @@ def test_token_ids_are_exported_as_ids(tiny_folder, tmp_path):
     bench = Workbench(ModelConfig(name=str(tiny_folder)), Monitor(quiet=True))
     first, second = (bench.check_data(each, 8)[0].examples for each in (get_task(task), again))
     assert first == second and second[1].targets[0].right == (9, 150)
+
+
+def test_compare_says_when_the_models_do_not_share_their_pairs(tiny_folder, tmp_path):
+    task = write_task(tmp_path, MANY_ROWS, COLUMNS[:3])
+    request = {"model.name": str(tiny_folder), "discovery.task": str(task)}
+    spec, notes = _shared_task(request | {"discovery.algorithm": "eap"}, tmp_path)
+    assert spec == str(task) and notes == ["Each model makes its own pairs for 'capitals'."]

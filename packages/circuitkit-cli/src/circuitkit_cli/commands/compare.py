@@ -95,10 +95,10 @@ def _shared_task(overrides: dict[str, Any], folder: Path) -> tuple[Any, list[str
     request = read_discovery({}, overrides)
     bench, settings = Workbench(request.model, Monitor(quiet=True)), request.settings
     count = settings.data_params.num_examples
+    bench.monitor.notes.clear()  # only what is said of the pairs is passed on
     task = with_shared_pairs(request.task, bench, 3 * count, settings.seed, folder)
-    if task is request.task:
-        return overrides["discovery.task"], []
-    return task.spec, bench.monitor.notes[-1:]
+    spec = overrides["discovery.task"] if task is request.task else task.spec
+    return spec, bench.monitor.notes[-1:]
 
 
 def _in_own_process(work: Callable[..., T], *arguments: Any) -> T:
