@@ -11,6 +11,7 @@ from circuitkit import (
     Pillar,
     PublicName,
     Renderer,
+    Role,
     Selector,
     hookimpl,
 )
@@ -89,10 +90,44 @@ def circuitkit_formats() -> list[Format]:
 
 @hookimpl
 def circuitkit_renderers() -> list[Renderer]:
-    """Offer the report page."""
-    return [
-        Renderer("html", "circuitkit_algos.report:render", summary="One page that works offline")
-    ]
+    """Offer the page, and figures for papers."""
+    page = Renderer(
+        "html",
+        "circuitkit_algos.report.page:render",
+        summary="One page to explore, which works offline",
+        extras=("explanation", "beside"),
+    )
+    figures = (
+        Renderer(
+            suffix,
+            f"circuitkit_algos.figures.circuit:{suffix}",
+            summary=summary,
+            extras=("explanation", "figure"),
+        )
+        for suffix, summary in (
+            ("svg", "A vector figure"),
+            ("pdf", "A vector figure"),
+            ("png", "A picture"),
+        )
+    )
+    return [page, *figures]
+
+
+@hookimpl
+def circuitkit_roles() -> list[Role]:
+    """Offer the built-in roles. A node that has several is known by the first."""
+    summaries = {
+        "previous_token": "Attends to the token just before",
+        "duplicate_token": "Attends to earlier copies of the present token",
+        "induction": "Attends to what followed an earlier copy of the present token",
+        "inhibition": "Attends to the foil, and turns the movers away from it",
+        "mover": "Attends to the answer in the prompt, and copies it to the output",
+        "negative_mover": "Attends to the answer in the prompt, and writes against it",
+        "promoter": "Writes the answer without reading it from the prompt",
+        "suppressor": "Writes against the answer without reading it from the prompt",
+    }
+    home = "circuitkit_algos.explanation.roles"
+    return [Role(name, f"{home}:{name}", summary=text) for name, text in summaries.items()]
 
 
 @hookimpl
@@ -355,6 +390,20 @@ def circuitkit_public_names() -> list[PublicName]:
     summary = "Discover, evaluate, apply and export on one load of the model"
     return [
         PublicName("Pipeline", f"{__name__}.pipeline.stages:Pipeline", summary=summary),
+        *(
+            PublicName(target.partition(":")[2], f"{__name__}.{target}", summary=text)
+            for target, text in {
+                "explanation.api:explain": "Say what a circuit's nodes do",
+                "explanation.result:Explanation": "What explain returns",
+                "explanation.study:Study": "What a role is given",
+                "explanation.study:Evidence": "What a role returns",
+                "explanation.gaze:Gaze": "One head's attention, for a role",
+                "patching.api:patch": "Patch activations, as grids or along paths",
+                "patching.tables:Patching": "What patch returns",
+                "patching.tables:PatchTable": "One of its tables",
+                "generation:generate": "Write text under a circuit or an ablation",
+            }.items()
+        ),
         PublicName("diff", f"{__name__}.difference:diff", summary="Compare two circuits"),
         PublicName(
             "check_model",

@@ -16,6 +16,7 @@ from circuitkit import (
     strategy,
 )
 from circuitkit.config.conversion import is_offered
+from circuitkit.config.sections import ChatMode
 
 
 @attrs.frozen(kw_only=True)
@@ -279,3 +280,57 @@ class Prune:
     text_tokens: int = attrs.field(
         default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
     )
+
+
+Direction = Literal["noising", "denoising"]
+GridSite = Literal["stream", "attention", "mlp", "heads", "q", "k", "v", "pattern"]
+
+
+@attrs.frozen(kw_only=True)
+class Patch:
+    """The settings of `patch`."""
+
+    sites: tuple[GridSite, ...] = ()
+    senders: tuple[str, ...] = ()
+    receivers: tuple[str, ...] = ()
+    together: bool = False
+    through_mlps: bool = False
+    direction: Literal["noising", "denoising", "both"] = "noising"
+    positions: Literal["auto", "spans", "tokens", "none"] | None = None
+    num_examples: int = attrs.field(default=32, validator=at_least(1))
+    seed: int = attrs.field(default=0, validator=at_least(0))
+
+    @property
+    def directions(self) -> tuple[Direction, ...]:
+        """Those that `direction` stands for."""
+        return ("noising", "denoising") if self.direction == "both" else (self.direction,)
+
+
+@attrs.frozen(kw_only=True)
+class Explain:
+    """The settings of `explain`."""
+
+    top: int = attrs.field(default=40, validator=at_least(0))
+    nodes: tuple[str, ...] = ()
+    num_examples: int | None = attrs.field(default=None, validator=at_least(1))
+    """By default half as many as discovery had, from 16 to 64."""
+    seed: int = attrs.field(default=0, validator=at_least(0))
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """How `generate` chooses each token."""
+
+    max_new_tokens: int = attrs.field(default=20, validator=at_least(1))
+    temperature: float = attrs.field(default=0.0, validator=at_least(0))
+    """At 0, the likeliest token is taken."""
+    top_p: float = attrs.field(default=1.0, validator=is_fraction)
+    seed: int = attrs.field(default=0, validator=at_least(0))
+
+
+@attrs.frozen(kw_only=True)
+class Posing:
+    """How `generate` poses its prompt, and what a circuit's outside is replaced by."""
+
+    chat_template_mode: ChatMode | None = None
+    intervention: Literal["patching", "mean", "zero"] | None = None

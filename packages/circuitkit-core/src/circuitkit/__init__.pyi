@@ -51,6 +51,7 @@ from .plugins.offers import Pillar as Pillar
 from .plugins.offers import Preparer as Preparer
 from .plugins.offers import PublicName as PublicName
 from .plugins.offers import Renderer as Renderer
+from .plugins.offers import Role as Role
 from .plugins.offers import Selector as Selector
 from .plugins.offers import Source as Source
 from .plugins.offers import TaskReader as TaskReader

@@ -10,6 +10,7 @@ from circuitkit import Experiment, GradientSum, Masks, Model, Runs, Shape, UnitS
 from circuitkit.engine.attribution.units import SiteGradients, SiteProbe, Total
 from circuitkit.engine.checks import check_cover, check_sum
 from circuitkit.engine.masking.units import UnitMasking
+from circuitkit.engine.space import Scalar
 from circuitkit.models.parts.sites import ProjectedSite, Site, Value
 from circuitkit.models.parts.taps import Tap
 from circuitkit_algos.options import NeuronLevel
@@ -21,12 +22,23 @@ class Neurons(UnitSpace):
     noun = "neurons"
     lists_scores = False
     records_neurons = True
+    has_scalars = True
 
     def units_per_node(self) -> Tensor:
         """Return [node] how many neurons each has."""
         widths = self.nodes.widths(neurons=True)
         widths[0] = 1
         return widths
+
+    def scalar(self, runs: Runs, index: int) -> Scalar | None:
+        """Return a neuron's activations, and its column of the output projection."""
+        number = int(self.nodes.site[self.node_of[index]])
+        site = next(site for site in runs.model.sites(neurons=True) if site.number == number)
+        if not isinstance(site, ProjectedSite):
+            return None
+        column = index - sum(self.units_per_site[:number])
+        direction = site.projection.source[:, column].to(runs.model.device).float()
+        return Scalar(runs.clean.values[number][:, column], direction, site)
 
     def weight_sizes(self, model: Model) -> Tensor:
         """Return the [neuron] root mean square of the weights that write it to the stream."""

@@ -5,7 +5,7 @@ and a corrupted prompt share is run once, for its keys and values alone: no comp
 there, so those tokens are not among the batch's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import attrs
@@ -94,8 +94,11 @@ class Runs:
         return self.results[name]
 
     def _run_shared_starts(self) -> tuple[Past, list[list[int]]]:
-        """Their keys and values, and for each example where its start's tokens are among them."""
         starts = [e.clean[:start] for e, start in zip(self.examples, self._starts, strict=True)]
+        return self._run_starts(starts)
+
+    def _run_starts(self, starts: list[Tokens]) -> tuple[Past, list[list[int]]]:
+        """Their keys and values, and for each example where its start's tokens are among them."""
         is_packed = self.model.arrangement == "packed"
         spans, paths = share_starts(starts) if is_packed else whole_starts(starts)
         past: Past = {}
@@ -128,20 +131,47 @@ class Runs:
         """The clean prompts' layout. `plan.packing` has each token's id, position and example."""
         return self._plan(corrupted=False)
 
+    def from_tokens(self, firsts: Sequence[int]) -> tuple["Runs", Tensor]:
+        """Return the clean prompts from a later token of each on, for edits that begin there.
+
+        The second result says which of this batch's tokens they are. They can run no corrupted
+        prompt, so take ablation values from this batch.
+        """
+        later, packing = Runs(self.experiment, self.indices, self.records_neurons), self.plan.packing
+        if self.model.arrangement != "plain":
+            later._starts = [
+                max(start, min(first, len(example.clean) - len(example.targets)))
+                for start, first, example in zip(self._starts, firsts, self.examples, strict=True)
+            ]
+        starts = packing.positions.new_tensor(later._starts)
+        tokens = (packing.positions >= starts[packing.prompt_of]).nonzero()[:, 0]
+        if later._starts == self._starts:
+            return self, tokens
+        prompts = [example.clean for example in self.examples]
+        past, paths = self.cached("whole prompts", lambda: self._run_starts(prompts))
+        paths = [path[:start] for path, start in zip(paths, later._starts, strict=True)]
+        values = [value[tokens] for value in self.clean.values]
+        later.results["shared starts"] = past, paths
+        later.results["clean"] = Run(values, self.clean.hidden, self.clean.output[:, tokens])
+        if self.model.can("stream"):
+            later.results["clean streams"] = [stream[tokens] for stream in self.clean_streams]
+        return later, tokens
+
     @property
     def by_example(self) -> Groups:
         """The tokens grouped by example, for scores that are kept apart for each."""
         return self.plan.packing.prompt_of, len(self.examples)
 
+    def at_tokens(self, values: Iterable[Sequence[int]]) -> Tensor:
+        """Take a number for each token of each clean prompt, and return the batch's [token]."""
+        rows = zip(values, self._starts, strict=True)
+        own = [value for row, start in rows for value in row[start:]]
+        return torch.tensor(own, device=self.model.device)
+
     def by_position(self, positions: Positions, corrupted: bool = False) -> Groups:
         """Return the tokens grouped by position. A corrupted token has that of its clean one."""
-
-        def group() -> Tensor:
-            rows = zip(self.examples, self._starts, strict=True)
-            places = [p for row, start in rows for p in positions_in(positions, row)[start:]]
-            return torch.tensor(places, device=self.model.device)
-
-        position_of = self.cached(repr(positions), group)
+        places = (positions_in(positions, example) for example in self.examples)
+        position_of = self.cached(repr(positions), lambda: self.at_tokens(places))
         if corrupted and self.partners is not None:
             own = position_of.new_zeros(len(self._plan(corrupted).packing.tokens))
             position_of = own.scatter_reduce(0, self.partners, position_of, "amax")

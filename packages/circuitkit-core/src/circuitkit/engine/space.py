@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from circuitkit.engine.runs import Runs
 from circuitkit.errors import InputError
 from circuitkit.graph.graph import Graph
 from circuitkit.models.model import Model
-from circuitkit.models.parts.sites import Value
+from circuitkit.models.parts.sites import Site, Value
 from circuitkit.models.walk import Activations, Groups, Probe, Values, Walk
 
 
@@ -38,6 +39,18 @@ class GradientSum(abc.ABC):
         """Return ⟨Δ, the summed gradient⟩ as [component] or, with `groups`, [group, component]."""
 
 
+@attrs.frozen
+class Scalar:
+    """A component that writes one number times one direction, as a neuron does."""
+
+    values: Tensor
+    """[token] That number on the clean run."""
+    direction: Tensor
+    """[d_model]"""
+    site: Site | None = None
+    """The site whose post-norm and multiplier come between it and the stream."""
+
+
 class ComponentSpace(Graph):
     """A level: its components' names, from `Graph`, and the two things that the engine asks of it.
 
@@ -46,6 +59,8 @@ class ComponentSpace(Graph):
 
     records_neurons: bool = False
     """Whether an MLP's site holds its hidden units, and not its output."""
+    has_scalars: bool = False
+    """Whether `scalar` gives any."""
 
     @abc.abstractmethod
     def gradient_sum(self, runs: Runs, frozen_norms: bool) -> GradientSum:
@@ -58,6 +73,10 @@ class ComponentSpace(Graph):
     def total(self, values: Activations, groups: Groups | None = None) -> Tensor:
         """Sum each site's [token, width] values into [component] or [group, component]."""
         raise InputError(f"The {self.noun} of the level '{self.level}' have no values of their own")
+
+    def scalar(self, runs: Runs, index: int) -> Scalar | None:
+        """Return a component as a `Scalar`, if it is one. `explain` then describes it."""
+        return None
 
     def floats_per_token(self) -> int:
         """Estimate what a differentiated pass and two recorded ones hold for a token in a layer."""

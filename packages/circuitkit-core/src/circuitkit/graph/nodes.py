@@ -156,6 +156,11 @@ class Nodes:
         return torch.repeat_interleave(torch.tensor(self.per_site))
 
     @cached_property
+    def place_in_site(self) -> list[int]:
+        """Each node's number among those of its site, such as a head's in its layer."""
+        return [place for count in self.per_site for place in range(count)]
+
+    @cached_property
     def layer(self) -> Tensor:
         """[node] The layer that each node is in. That of `input` is -1."""
         return torch.tensor([layer_of(site) for site in self.site.tolist()])

@@ -222,12 +222,16 @@ class Model:
 
     # Passes.
 
-    def arrange(self, arrangement: Arrangement) -> None:
-        """Set the twin up to take prompts in this way."""
+    def arrange(self, arrangement: Arrangement, patterns: bool = False) -> None:
+        """Set the twin up to take prompts in this way.
+
+        With `patterns`, a model that is not packed runs the attention code that returns them.
+        """
         self.arrangement = arrangement
         for config, own in self._own_attention:
+            unpacked = "eager" if patterns else own
             config._attn_implementation_internal = (
-                IMPLEMENTATION if arrangement == "packed" else own
+                IMPLEMENTATION if arrangement == "packed" else unpacked
             )
         self._thinning.close()
         for block in self.blocks if arrangement == "padded" else ():
@@ -235,11 +239,11 @@ class Model:
                 self._thinning.enter_context(handle)
 
     @contextlib.contextmanager
-    def unpacked(self) -> Iterator[Any]:
+    def unpacked(self, patterns: bool = False) -> Iterator[Any]:
         """Give the twin as an ordinary transformers model, with its own attention."""
         self._set_modules(Walk(), needed=None, recompute=False)
         arrangement = self.arrangement
-        self.arrange("plain")
+        self.arrange("plain", patterns)
         try:
             yield self.twin
         finally:
@@ -256,7 +260,8 @@ class Model:
     def inputs(self, plan: AttentionPlan, copies: int = 1) -> dict[str, Any]:
         """Return the keywords for the model's forward, with the tokens repeated for each copy."""
         if plan.rows:
-            return {"input_ids": plan.rows.tokens.repeat(copies, 1), "use_cache": False}
+            tokens = plan.rows.tokens.repeat(copies, 1)
+            return {"input_ids": tokens, "use_cache": False, **plan.keywords}
         tokens, positions = plan.packing.tokens.expand(copies, -1), plan.packing.positions[None]
         return {"input_ids": tokens, "position_ids": positions, "use_cache": False}
 

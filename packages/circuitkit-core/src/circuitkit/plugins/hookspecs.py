@@ -4,7 +4,7 @@ import pluggy
 
 from circuitkit.plugins import offers
 
-INTERFACE = 2
+INTERFACE = 3
 """The version of the plugin interface. It goes up whenever a hook or an operation is added."""
 
 hookspec = pluggy.HookspecMarker("circuitkit")
@@ -86,6 +86,12 @@ def circuitkit_families() -> list[offers.Family]:
 @hookspec
 def circuitkit_pillars() -> list[offers.Pillar]:
     """Return the evaluation pillars that this plugin offers."""
+    return []
+
+
+@hookspec
+def circuitkit_roles() -> list[offers.Role]:
+    """Return the tests of what a node does that this plugin offers."""
     return []
 
 

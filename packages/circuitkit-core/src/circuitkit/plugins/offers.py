@@ -262,11 +262,26 @@ class Format(Provider):
 class Renderer(Provider):
     """A view of a circuit, named after the suffix of the file that it writes.
 
-    Its target is `(circuit, report or None) -> str`.
+    Its target is `(circuit, report or None) -> str | bytes`.
     """
 
     hook = "circuitkit_renderers"
     noun = "report format"
+
+    extras: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    """The keywords that its target also takes, such as `explanation`."""
+
+
+@attrs.frozen
+class Role(Provider):
+    """A test of what a node does.
+
+    Its target is `(study, node) -> Evidence | None`, with None for a node that it does not apply
+    to. Its `summary` says in plain words what a node with this role does.
+    """
+
+    hook = "circuitkit_roles"
+    noun = "role"
 
 
 @attrs.frozen(kw_only=True)
@@ -367,6 +382,7 @@ KINDS: tuple[type[Offer], ...] = (
     Metric,
     Family,
     Pillar,
+    Role,
     Format,
     Renderer,
     Application,

@@ -15,7 +15,7 @@ from circuitkit.monitor import Monitor
 from circuitkit.storage.files import check_writable
 from circuitkit.storage.native import files_of
 from circuitkit.workflow.circuit import Circuit, load_circuit, result_path, task_for
-from circuitkit.workflow.loading import model_config_for, name_and_stock
+from circuitkit.workflow.loading import name_and_stock
 from circuitkit.workflow.plans.discovery import Discovery, read_discovery
 from circuitkit.workflow.plans.evaluation import check_pillars, plan_evaluation
 from circuitkit.workflow.plans.flat import MODEL_KEYS, request_from_call
@@ -138,10 +138,7 @@ def evaluate_circuit(
     check_pillars(plan, own_task, circuit.provenance.repeatable)
     if report_path:
         check_writable(Path(report_path), spare=files_of(circuit), suffixes=(".json", ".html"))
-    model, tokenizer = circuit.model_or(model, tokenizer)
-    config = model_config_for(circuit, model, **settings)
-    _, stock = name_and_stock(model)
-    bench = Workbench(config, monitor, stock, tokenizer)
+    bench = Workbench.for_circuit(circuit, model, tokenizer, monitor, **settings)
     report = bench.evaluate(circuit, attrs.evolve(plan, task=own_task))
     if report_path:
         report.save(report_path)

@@ -33,8 +33,8 @@ def _positions(names: tuple[str, ...], task: Task | None, model: Model) -> Posit
     return positions_of(by, draw_rows(task, model, draw, Monitor(quiet=True)).examples)
 
 
-def _level_of(names: tuple[str, ...], model: Model) -> str:
-    """The first level that knows every name or, if none does, the one that gets furthest."""
+def level_of(names: tuple[str, ...], model: Model) -> str:
+    """Return the first level that knows every name or, if none does, the one that gets furthest."""
     known = {}
     for level in sorted(registry().names(Level), key=lambda level: level != "node"):
         try:
@@ -55,7 +55,7 @@ def circuit_of_names(
     """Return the circuit of these components and `input`. Each scores 1, and all others 0."""
     if not names:
         raise InputError("A circuit by hand needs some names, such as A9.9, MLP 0 or all MLPs")
-    level = level or _level_of(names, model)
+    level = level or level_of(names, model)
     graph: Graph = graph_at(level, model.shape, None, _positions(names, task, model))
     mask = graph.find(names) | ~graph.in_scope("both")
     posed = {key: getattr(task, key) for key in PROMPT_FORMAT} if task else {}

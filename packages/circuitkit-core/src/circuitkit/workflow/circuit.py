@@ -1,7 +1,7 @@
 """The circuit as users hold it: scores and a selection that can be saved, drawn and run."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -135,11 +135,17 @@ class Circuit(ScoredGraph):
         save_circuit(self, Path(path))
         return attrs.evolve(self, artifact_path=Path(path))
 
-    def attach(self, model: Any = None, tokenizer: Any = None) -> "CircuitModel":
-        """Put a model under this circuit, for traces. It is a name, a model, or else its own."""
+    def attach(
+        self, model: Any = None, tokenizer: Any = None, task: TaskLike | None = None
+    ) -> "CircuitModel":
+        """Put a model under this circuit, for traces. It is a name, a model, or else its own.
+
+        Means are taken over `task`, which by default is the circuit's own too.
+        """
         from circuitkit.workflow.tracing import CircuitModel
 
-        return CircuitModel(self, *self.model_or(model, tokenizer))
+        own_task = partial(task_for, self, None if task is None else get_task(task))
+        return CircuitModel(self, *self.model_or(model, tokenizer), own_task)
 
     def model_or(self, model: Any, tokenizer: Any) -> tuple[Any, Any]:
         """Return these two if a model is given, and else the loaded ones that it was found on."""
@@ -155,9 +161,12 @@ class Circuit(ScoredGraph):
         """Start an nnsight trace of the circuit's own model under it; see `CircuitModel.trace`."""
         return self._attached.trace(prompt, corrupted_prompt, **settings)
 
-    def plot(self, output_path: str | os.PathLike[str]) -> None:
-        """Write the report page, without an evaluation."""
-        write_page(Path(output_path), self, None)
+    def plot(self, output_path: str | os.PathLike[str], **extras: Any) -> None:
+        """Write the page or a figure, as the suffix says, without running the model.
+
+        `extras` are the renderer's: an `explanation`, which `figure`, or another circuit `beside`.
+        """
+        write_page(Path(output_path), self, None, **extras)
 
     def _repr_html_(self) -> str:
         return inline_page(self, None)

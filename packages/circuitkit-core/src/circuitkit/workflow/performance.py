@@ -73,7 +73,7 @@ def answer_statistics(readout: Readout) -> Tensor:
     return torch.stack([probability[weakest], wins / contests, misses == 0, predicted[weakest]])
 
 
-def _support(readout: Readout) -> Tensor:
+def support(readout: Readout) -> Tensor:
     """[copy, read] In nats: the answer's log-odds against its foil, or else its log-probability."""
     has_foil = readout.targets.wrong[:, 0] >= 0
     if has_foil.all():
@@ -97,7 +97,7 @@ def _flips(clean: Readout, corrupted: Readout) -> Tensor:
 @torch.no_grad()
 def _falls_and_flips(experiment: Experiment, examples: Sequence[Example]) -> Tensor:
     """[2, example] How far the corruption lowers the answer's support, and whether it flips."""
-    probe = experiment.but(examples=examples, metric=_support)
+    probe = experiment.but(examples=examples, metric=support)
     probe.cache.outputs.update(experiment.cache.outputs)
 
     def values(batch: Batch) -> Tensor:

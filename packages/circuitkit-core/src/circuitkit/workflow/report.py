@@ -57,12 +57,12 @@ class Report(Mapping[str, Any]):
             raise InputError(f"{path} is not an evaluation of this circuit at this sparsity")
         return cls(circuit, results)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON report or, for a name such as report.html, the page."""
+    def save(self, path: str | os.PathLike[str], **extras: Any) -> None:
+        """Write the JSON report or, by the suffix, the page or a figure; see `Circuit.plot`."""
         if Path(path).suffix == ".json":
             write_files({Path(path): json_bytes(self._results)})
         else:
-            write_page(Path(path), self.circuit, self)
+            write_page(Path(path), self.circuit, self, **extras)
 
     def save_over_earlier(self, path: Path) -> None:
         """Write the JSON report. One that is there with other findings is set aside first."""

@@ -1,22 +1,20 @@
 """A model under a circuit, as an nnsight trace for users' own experiments."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
-from circuitkit.data.example import Example, Target
-from circuitkit.data.spans import as_spans
+from torch import Tensor
+
 from circuitkit.data.task import Task
-from circuitkit.engine.checks import check_experiment
 from circuitkit.engine.experiment import Experiment
-from circuitkit.engine.readout import Readout
-from circuitkit.errors import InputError, Unusable
+from circuitkit.errors import InputError
 from circuitkit.graph.scored import ScoredGraph
 from circuitkit.models.model import Model
+from circuitkit.models.patterns import pattern_in
 from circuitkit.monitor import Monitor
-from circuitkit.plugins.offers import Preparer
-from circuitkit.plugins.registry import registry
 from circuitkit.workflow.loading import check_fit, load_model, model_config_for, name_and_stock
+from circuitkit.workflow.one_prompt import means_experiment, prompt_example, prompt_experiment
 
 
 def _edited_once(model: Model, steps: list[Callable[[], None]]) -> Any:
@@ -31,55 +29,64 @@ def _edited_once(model: Model, steps: list[Callable[[], None]]) -> Any:
     return edited
 
 
+def _pattern(model: Model, envoy: Any, layer: int) -> Tensor:
+    if layer not in range(model.shape.layers):
+        raise InputError(f"There is no layer {layer}; the last is {model.shape.layers - 1}")
+    mixer = model.blocks[layer].mixer
+    pattern = mixer and pattern_in(envoy.get(mixer.layout.module).output, mixer.heads)
+    if pattern is None:
+        raise InputError(f"Layer {layer} has no attention pattern")
+    return pattern
+
+
 class CircuitModel:
     """A loaded model under a circuit. Get one from `Circuit.attach`."""
 
-    def __init__(self, circuit: ScoredGraph, model: Any = None, tokenizer: Any = None) -> None:
+    def __init__(
+        self, circuit: ScoredGraph, model: Any, tokenizer: Any, task: Callable[[], Task]
+    ) -> None:
+        """`task` gives the task whose prompts a mean is taken over."""
         # With one prompt there is little speed to gain, and no rows to check a lower precision on.
         config = model_config_for(circuit, model, precision="float32")
         _, stock = name_and_stock(model)
         self._model = load_model(config, Monitor(), stock, tokenizer)
         self._model.cast_lazily(self._model.precision)  # so that later edits to weights show
+        self._model.arrange("plain", patterns=True)
         check_fit(circuit, self._model, allow_other_weights=False)
-        self.circuit, self.tokenizer = circuit, self._model.tokenizer
+        self.circuit, self.tokenizer, self._task = circuit, self._model.tokenizer, task
+
+    @cached_property
+    def _means(self) -> Experiment:
+        return means_experiment(self._model, self.circuit.graph, self._task(), Monitor(quiet=True))
 
     def trace(
         self,
         prompt: str,
         corrupted_prompt: str | None = None,
         *,
-        intervention: Literal["patching", "zero"] = "patching",
+        intervention: Literal["patching", "zero", "mean"] = "patching",
         spans: Mapping[str, str] | None = None,
     ) -> Any:
         """Start an nnsight trace, as in `with attached.trace(...) as tracer:`.
 
-        `tracer.model` has the stock module tree. Prompts are posed as they were in discovery. What
-        is outside the circuit takes its value on `corrupted_prompt`, or zero. A circuit by named
-        spans needs the prompt's `spans`, as in a `Row`.
+        `tracer.model` has the stock module tree, and `tracer.pattern(layer)` is a layer's
+        [1, head, query, key] attention. Prompts are posed as they were in discovery. What is
+        outside the circuit takes its value on `corrupted_prompt`, zero, or its mean over the task.
+        A circuit by named spans needs the prompt's `spans`, as in a `Row`.
         """
         model, circuit = self._model, self.circuit
-        if intervention != "zero" and (intervention != "patching" or corrupted_prompt is None):
+        if intervention in ("zero", "mean"):
+            corrupted_prompt = None
+        elif intervention != "patching" or corrupted_prompt is None:
             raise InputError(
-                "A trace needs a corrupted prompt to patch from, or intervention='zero'"
+                "A trace needs a corrupted prompt to patch from, or intervention='zero' or 'mean'"
             )
-        if not isinstance(prompt, str) or not isinstance(corrupted_prompt, str | None):
-            raise InputError("A trace takes one prompt, as text")
-        task = Task(name="trace", rows=lambda _: (), **circuit.provenance.prompt_format)
-        encoder = registry().find(Preparer, task.preparer).encoder_for(task, model)
-        try:
-            clean = encoder.tokens(prompt)
-            corrupted = None if corrupted_prompt is None else encoder.tokens(corrupted_prompt)
-            named = encoder.spans(prompt, as_spans(spans)) if spans else ()
-        except Unusable as fault:
-            raise InputError(f"Cannot trace {fault}") from None
-        example = Example(clean, corrupted, (Target((0,), ()),), named)
-        experiment = Experiment(
-            model, [example], Readout.right, intervention=intervention, everywhere=True
-        ).at(circuit.graph)
-        check_experiment(experiment)
-        batch = experiment.batch([0])
+        posing = circuit.provenance.prompt_format
+        example = prompt_example(model, posing, prompt, corrupted_prompt, spans)
+        means = self._means if intervention == "mean" else None
+        batch = prompt_experiment(model, circuit.graph, example, means).batch([0])
         walk = batch.masking(circuit.graph.without_dead_ends(circuit.mask)[None, None], "trace")
         edited = _edited_once(model, [model.prepare(walk, batch.plan), partial(walk, model.route)])
         tracer = edited.trace(**model.inputs(batch.plan))
-        tracer.model = edited
+        tracer.model, tracer.pattern = edited, partial(_pattern, model, edited)
         return tracer

@@ -49,12 +49,18 @@ def resampled_means(values: Tensor, groups: Sequence[int], seed: int) -> Tensor:
     parts = []
     for _ in range(RESAMPLES // 100):
         picks = torch.randint(count, (100, count), generator=draws)
-        parts.append(sums[..., picks].sum(-1) / sizes[picks].sum(-1))
+        times_picked = sums.new_zeros(100, count).scatter_add_(1, picks, sums.new_ones(100, count))
+        parts.append(sums @ times_picked.T / sizes[picks].sum(-1))
     # A bootstrap of few rows is too narrow, by the factor that Student's interval makes up.
     widening = math.nan
     if count > 1:
         widening = (count / (count - 1)) ** 0.5 * t_quantile(count - 1) / NORMAL_QUANTILE
     return torch.cat([mean, mean + widening * (torch.cat(parts, -1) - mean)], -1)
+
+
+def interval(resampled: Tensor) -> Tensor:
+    """Return the [2, ...] ends of the 95% intervals of [..., 1 + resample] values."""
+    return resampled[..., 1:].nanquantile(resampled.new_tensor([0.025, 0.975]), -1)
 
 
 @attrs.frozen
@@ -68,7 +74,7 @@ class Estimate:
     @classmethod
     def of(cls, resampled: Tensor) -> "Estimate":
         """Make one from [1 + resample] values, the first being that of the rows as they are."""
-        low, high = resampled[1:].nanquantile(resampled.new_tensor([0.025, 0.975]))
+        low, high = interval(resampled)
         return cls(float(resampled[0]), float(low), float(high))
 
     @classmethod

@@ -33,7 +33,7 @@ from circuitkit.workflow.application import Job, Outcome
 from circuitkit.workflow.circuit import Circuit, LiveInputs, load_circuit, save_result, task_for
 from circuitkit.workflow.discovery import discovery_experiment, discovery_rows, find_circuit
 from circuitkit.workflow.evaluation import Evaluation
-from circuitkit.workflow.loading import check_fit, load_model
+from circuitkit.workflow.loading import check_fit, load_model, model_config_for, name_and_stock
 from circuitkit.workflow.performance import Performance, measure_performance
 from circuitkit.workflow.plans.discovery import Discovery
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
@@ -69,6 +69,20 @@ class Workbench:
     ) -> None:
         self.monitor, self._given = monitor or Monitor(), (stock, tokenizer)
         self.model = load_model(config, self.monitor, stock, tokenizer)
+
+    @classmethod
+    def for_circuit(
+        cls,
+        circuit: Circuit,
+        model: Any = None,
+        tokenizer: Any = None,
+        monitor: Monitor | None = None,
+        **settings: Any,
+    ) -> "Workbench":
+        """Load a circuit's own model, or else `model`. `settings` are a `model` section's keys."""
+        model, tokenizer = circuit.model_or(model, tokenizer)
+        config = model_config_for(circuit, model, **settings)
+        return cls(config, monitor, name_and_stock(model)[1], tokenizer)
 
     @staticmethod
     def check(config: ModelConfig) -> None:

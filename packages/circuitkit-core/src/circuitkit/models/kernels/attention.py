@@ -1,6 +1,6 @@
 """The attention function that stock modules call in place of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -33,6 +33,8 @@ class AttentionPlan:
     """Whether to keep less for the backward pass, and compute the rest again there."""
     rows: Rows | None = None
     """Set if the model cannot be packed, and is given these in place of the packed tokens."""
+    keywords: Mapping[str, Any] = attrs.Factory(dict)
+    """What the model's forward is given beside those rows, such as its cache."""
 
 
 @attrs.define

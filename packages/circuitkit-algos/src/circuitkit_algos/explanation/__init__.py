@@ -1,0 +1,1 @@
+"""Say what a circuit's nodes do, from measurements alone."""

@@ -1,0 +1,222 @@
+"""`circuitkit.generate`: text under a circuit or an ablation, beside the plain model's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor
+from transformers import TopPLogitsWarper
+
+from circuitkit import Experiment, Graph, InputError, Masks, Model, Monitor, Runs, Walk, graph_at
+from circuitkit.config.document import from_keywords
+from circuitkit.config.names import Names, split_names
+from circuitkit.data.task import PROMPT_FORMAT
+from circuitkit.engine.constants import Constants
+from circuitkit.engine.decoding import Decoding, WalkOf, cache_fault
+from circuitkit.models.kernels.products import default_torch_modes
+from circuitkit.workflow.by_hand import level_of
+from circuitkit.workflow.one_prompt import means_experiment, prompt_example, prompt_experiment
+from circuitkit.workflow.plans.tasks import TaskLike
+from circuitkit_algos.options import Posing, Sampling
+from circuitkit_algos.setting import CircuitLike, Setting, take_model_keys
+
+NAMED = 8
+
+
+@attrs.frozen(kw_only=True)
+class Continuation:
+    """What a model wrote after a prompt."""
+
+    text: str
+    tokens: list[int]
+    first_choices: dict[str, float]
+    """The five likeliest first tokens, and their probabilities."""
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Generation:
+    """A prompt's continuation by the plain model, and by the changed one."""
+
+    prompt: str
+    change: str
+    """What was done to the model, in words."""
+    plain: Continuation
+    changed: Continuation
+
+    def __repr__(self) -> str:
+        texts = {"Prompt": self.prompt, "Plain": self.plain.text, self.change: self.changed.text}
+        return "\n".join(f"{label}: {text!r}" for label, text in texts.items())
+
+
+def _choose(logits: Tensor, sampling: Sampling, draws: torch.Generator) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    scaled = (logits.cpu().double()[None] - float(logits.max())) / sampling.temperature
+    likely = TopPLogitsWarper(sampling.top_p)(None, scaled)
+    return int(torch.multinomial(likely.softmax(-1), 1, generator=draws))
+
+
+def continued(decoding: Decoding, sampling: Sampling) -> Continuation:
+    """Write until a stop token, the wanted length, or the end of the model's context."""
+    model, draws = decoding.experiment.model, torch.Generator().manual_seed(sampling.seed)
+    stops = model.stock.generation_config.eos_token_id
+    stops = {model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+    tokens: list[int] = []
+    first_choices: dict[str, float] = {}
+    for _ in range(min(sampling.max_new_tokens, model.context + 1 - decoding.example.length)):
+        if not (logits := decoding.logits()).isfinite().all():
+            raise InputError("The logits are not finite under this change; make it smaller")
+        if not tokens:
+            chances, likeliest = (part.tolist() for part in logits.softmax(-1).topk(5))
+            for token, chance in zip(likeliest, chances, strict=True):
+                first_choices.setdefault(model.tokenizer.decode([token]), chance)
+        if (token := _choose(logits, sampling, draws)) in stops:
+            break
+        tokens.append(token)
+        decoding.append(token)
+    # Alone, a first token may lose its leading space.
+    before = list(decoding.experiment.examples[0].clean[-4:])
+    start, whole = (model.tokenizer.decode(each) for each in (before, before + tokens))
+    text = whole[len(start) :] if whole.startswith(start) else model.tokenizer.decode(tokens)
+    return Continuation(text=text, tokens=tokens, first_choices=first_choices)
+
+
+def side_by_side(
+    experiment: Experiment, walk_of: WalkOf, sampling: Sampling, constants: Constants | None = None
+) -> tuple[Continuation, Continuation]:
+    """Continue an experiment's prompt plainly and with a walk, on the same random draws."""
+    with experiment.model.unpacked():
+        if fault := cache_fault(experiment):
+            experiment.monitor.note(f"Each step runs the whole text, since {fault}.")
+        plain = continued(Decoding(experiment, caches=not fault), sampling)
+        return plain, continued(Decoding(experiment, walk_of, not fault, constants), sampling)
+
+
+@attrs.frozen
+class _Change:
+    """A factor for each component, between its ablation value at 0 and its own at 1."""
+
+    graph: Graph
+    factors: Tensor
+    words: str
+    takes_means: bool
+    zeroed_nodes: Tensor | None = None
+    """[node] True for those whose ablation value is zero, though others take their means."""
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:NAMED]) + ", …" * (len(names) > NAMED)
+
+
+def _by_name(model: Model, mean: tuple[str, ...], factors: dict[str, float]) -> _Change:
+    names = (*mean, *factors)
+    graph = graph_at(level_of(names, model), model.shape)
+    values, is_averaged = torch.ones(graph.size), graph.find(mean)
+    is_scaled = graph.find(tuple(factors))
+    zeroed_nodes = graph.per_node(is_scaled.float()) > 0
+    if (clash := zeroed_nodes & (graph.per_node(is_averaged.float()) > 0)).any():
+        name = graph.nodes.names[int(clash.nonzero()[0])]
+        raise InputError(f"{name} cannot take its mean and also be zeroed or scaled")
+    for name, factor in factors.items():
+        values[graph.find(name)] = factor
+    values[is_averaged] = 0
+    groups = {"at the mean": mean} | {
+        f"× {factor:g}" if factor else "at zero": tuple(n for n in factors if factors[n] == factor)
+        for factor in factors.values()
+    }
+    words = "; ".join(f"{_listed(own)} {what}" for what, own in groups.items() if own)
+    return _Change(graph, values, words, bool(mean), zeroed_nodes)
+
+
+def _factors(zero: Names, scale: Mapping[Any, float]) -> dict[str, float]:
+    factors = dict.fromkeys(split_names(zero), 0.0)
+    for names, factor in scale.items():
+        if not isinstance(factor, int | float) or not math.isfinite(factor):
+            raise InputError(f"The factor for {names} must be a number; got {factor!r}")
+        factors |= dict.fromkeys(split_names(names), float(factor))
+    return factors
+
+
+def _constants(change: _Change, means: Experiment | None) -> Constants | None:
+    """The means, with zeros for the nodes that are zeroed or scaled."""
+    if means is None or change.zeroed_nodes is None:
+        return None
+    nodes, own = change.graph.nodes, means.constants
+    widths = nodes.widths(means.graph.records_neurons)
+    kept = (~change.zeroed_nodes).repeat_interleave(widths).to(own.model.device)
+    parts = zip(own.tables, kept.split([table.shape[1] for table in own.tables]), strict=True)
+    return attrs.evolve(own, tables=[table * is_kept for table, is_kept in parts])
+
+
+@default_torch_modes()
+def generate(
+    prompt: str,
+    circuit: CircuitLike | None = None,
+    *,
+    model: Any = None,
+    zero: Names = (),
+    mean: Names = (),
+    scale: Mapping[Any, float] | None = None,
+    corrupted_prompt: str | None = None,
+    intervention: Literal["patching", "mean", "zero"] | None = None,
+    invert: bool = False,
+    task: TaskLike | None = None,
+    spans: Mapping[str, str] | None = None,
+    tokenizer: Any = None,
+    monitor: Monitor | None = None,
+    **settings: Any,
+) -> Generation:
+    """Continue a prompt under a circuit, or with named components changed, and also plainly.
+
+    Args:
+        circuit: all outside it is ablated or, with `invert`, all in it.
+        zero: names of components, as are `mean` and the keys of `scale`. They need a `model`.
+        intervention: a circuit's ablation. By default it is patching from `corrupted_prompt`, if
+            there is one, and else the mean.
+        task: whose prompts the means are taken over. By default, the circuit's own.
+        spans: the prompt's, for a circuit by named spans.
+        settings: `max_new_tokens`, `temperature`, `top_p`, `seed`, `chat_template_mode`, and the
+            keys of a config's `model` section.
+    """
+    of_model = {"precision": "float32"} | take_model_keys(settings)
+    mode = settings.pop("chat_template_mode", None)
+    posing = from_keywords(Posing, chat_template_mode=mode, intervention=intervention)
+    sampling, factors = from_keywords(Sampling, **settings), _factors(zero, scale or {})
+    averaged = split_names(mean)
+    if (circuit is None) != bool(factors or averaged):
+        raise InputError("Give a circuit, or else a model and components to zero, mean or scale")
+    if circuit is None and (corrupted_prompt or intervention or invert):
+        raise InputError("A corrupted prompt, an intervention and `invert` go with a circuit")
+    ablation = posing.intervention or ("mean" if corrupted_prompt is None else "patching")
+    if (ablation == "patching") != (corrupted_prompt is not None):
+        raise InputError("Patching needs a corrupted prompt, and no other intervention takes one")
+    setting = Setting.load(circuit, model, task, tokenizer, monitor, **of_model)
+    engine, found, monitor = setting.bench.model, setting.circuit, setting.bench.monitor
+    if found is None:
+        change, prompt_format = _by_name(engine, averaged, factors), {}
+    else:
+        kept = found.graph.without_dead_ends(found.mask)
+        kept = ~(kept & found.graph.in_scope(found.selection.scope)) if invert else kept
+        how = {"patching": "patched", "mean": "at the mean", "zero": "at zero"}[ablation]
+        words = f"The circuit {how}" if invert else f"The circuit alone, the rest {how}"
+        change = _Change(found.graph, kept.float(), words, ablation == "mean")
+        prompt_format = dict(found.provenance.prompt_format)
+    if setting.given_task:
+        prompt_format = {key: getattr(setting.task, key) for key in PROMPT_FORMAT}
+    if posing.chat_template_mode:
+        prompt_format["chat_template_mode"] = posing.chat_template_mode
+    example = prompt_example(engine, prompt_format, prompt, corrupted_prompt, spans)
+    means = None
+    if change.takes_means:
+        means = means_experiment(engine, change.graph, setting.task, monitor)
+    experiment = prompt_experiment(engine, change.graph, example, means).but(monitor=monitor)
+    constants = _constants(change, means) or (means and means.constants)
+
+    def walk_of(step: Runs) -> Walk:
+        masks = Masks(change.factors[None, None], step.plan.packing.prompt_of, "trace")
+        return experiment.graph.masking(step, masks)
+
+    plain, changed = side_by_side(experiment, walk_of, sampling, constants)
+    return Generation(prompt=prompt, change=change.words, plain=plain, changed=changed)

@@ -1,0 +1,1 @@
+"""Exact activation patching: grids over layers, heads and positions, and paths between nodes."""
