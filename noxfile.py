@@ -13,6 +13,7 @@ PEERS = {
         "typeguard",
     ],
     "circuitkit": ["circuitkit==0.2.0"],  # PyPI's, which is the other product
+    "transformer-lens": ["transformer-lens==4.5.0"],
 }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 import transformers
 from transformers.initialization import no_init_weights
@@ -21,13 +22,18 @@ from circuitkit import (
     Pillar,
     Pipeline,
     Workbench,
+    patch,
     read_discovery,
 )
+from circuitkit.config.selection import Selection
 from circuitkit.models.kernels.products import Weight, product
 from circuitkit.models.sources.loading import find_device
 from circuitkit.plugins.registry import registry
 from circuitkit.workflow.discovery import discovery_experiment, find_circuit, score_components
+from circuitkit_algos.explanation.api import explain_in
+from circuitkit_algos.options import Explain
 from circuitkit_algos.pillars.curve import ranking_curve
+from circuitkit_algos.setting import Setting
 from circuitkit_cli.startup import reuse_freed_memory
 
 PASSES = 12  # clean, corrupted, and five gradient points of two passes each
@@ -124,6 +130,27 @@ def attribution(repeats: int = 1, curve: bool = False, **settings: Any) -> dict[
             for _ in range(repeats)
         )
     return result
+
+
+def grid(model: str, task: str, rows: int) -> dict[str, Any]:
+    """A layer × head × position grid in float32, from the task file, on a loaded stock model."""
+    stock, found = transformers.AutoModelForCausalLM.from_pretrained(model), []
+    settings = {"direction": "denoising", "positions": "tokens", "num_examples": rows}
+    taken = seconds(lambda: found.append(patch(stock, task, monitor=Monitor(True), **settings)))
+    return {"seconds": taken, "metric": found[0][0].metric.tolist()}
+
+
+def explanation(repeats: int = 3, **settings: Any) -> dict[str, float]:
+    """`discover` and `explain` at their defaults, in turns, on a loaded model."""
+    wanted = request(**settings)
+    wanted = attrs.evolve(wanted, selection=Selection())
+    bench, rounds, found = Workbench(wanted.model, Monitor(quiet=True)), [], []
+    for _ in range(repeats):
+        discovery = seconds(lambda: found.append(bench.discover(wanted)))
+        setting = Setting(bench, found[-1], None)
+        rounds.append((discovery, seconds(partial(explain_in, setting, Explain()))))
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return dict(zip(("discover", "explain"), medians, strict=True))
 
 
 def shaped(model: str, level: str, **settings: Any) -> dict[str, Any]:

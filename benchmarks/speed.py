@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Bench:
     def __init__(self, folder: Path, arguments: argparse.Namespace) -> None:
         self.folder, self.seed, self.limit = folder, arguments.seed, arguments.limit
         self.peers, self.large_rows = arguments.peers.absolute(), arguments.large_rows
+        self.grid_rows, self.grid_shapes = arguments.grid_rows, arguments.grid_shapes
 
     def task(self, shape: str, rows: int) -> Path:
         return write_task(self.folder, shape, rows, self.seed)
@@ -214,6 +216,39 @@ class Bench:
             ),
         )
 
+    def patching(self) -> None:
+        def row(shape: str) -> tuple[Any, ...]:
+            rows_file = self.task(shape, self.grid_rows).with_name("train.csv")
+            other = self.peer("transformer-lens", rows_file=rows_file)
+            ours = self.ours("grid", shape, self.grid_rows)
+            cells = zip(chain(*ours["metric"]), chain(*other["metric"]), strict=True)
+            difference = f"{max(abs(a - b) for a, b in cells):.0e}"
+            times = other["seconds"], ours["seconds"]
+            return shape, *times, times[0] / times[1], difference
+
+        table(
+            f"A layer × head × position grid on {self.grid_rows} rows",
+            ["Prompts", "TransformerLens, s", "Ours, s", "Ratio", "Largest difference"],
+            map(row, self.grid_shapes),
+        )
+
+    def explaining(self) -> None:
+        def row(model: str, shape: str, rows: int, level: str) -> tuple[Any, ...]:
+            found = self.ours("explanation", shape, rows, model, level=level)
+            times = found["discover"], found["explain"]
+            return model.rpartition("/")[2], shape, rows, level, *times, times[1] / times[0]
+
+        cases = [
+            *(("gpt2", "example", 128, level) for level in LEVELS),
+            ("gpt2", "long", 32, "node"),
+            ("HuggingFaceTB/SmolLM2-135M-Instruct", "unequal", 128, "node"),
+        ]
+        table(
+            "explain beside discover",
+            ["Model", "Prompts", "Rows", "Level", "discover, s", "explain, s", "Ratio"],
+            (row(*case) for case in cases),
+        )
+
     def types(self) -> None:
         times = [self.ours("types", "short", 64, level=level) for level in ("node", "edge")]
         table(
@@ -242,13 +277,15 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["ratios", "inputs", "algorithms", "stages", "types"]
+    sections = ["ratios", "inputs", "algorithms", "stages", "patching", "explaining", "types"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"by default {', '.join(sections)}; also large")
     parser.add_argument("--peers", type=Path, required=True, help="holds each peer's environment")
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
     parser.add_argument("--limit", type=float, default=12, help="seconds for one algorithm")
     parser.add_argument("--large-rows", type=int, default=16, help="a GPU needs some thousands")
+    parser.add_argument("--grid-rows", type=int, default=8, help="of a patching grid")
+    parser.add_argument("--grid-shapes", nargs="+", default=["short", "no-start"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), arguments)

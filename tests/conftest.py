@@ -1,5 +1,9 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import settings
+from selenium import webdriver
 
 from circuitkit import discover_circuit
 from circuitkit.plugins.registry import registry
@@ -69,3 +73,20 @@ def discover(tiny_folder):
         return discover_circuit({"model": model, "discovery": discovery})
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    for flag in f"{flags} disable-component-update disable-sync window-size=1400,1500".split():
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as session:
+        yield session

@@ -123,8 +123,8 @@ def circuitkit_roles() -> list[Role]:
         "inhibition": "Attends to the foil, and turns the movers away from it",
         "mover": "Attends to the answer in the prompt, and copies it to the output",
         "negative_mover": "Attends to the answer in the prompt, and writes against it",
-        "promoter": "Writes the answer without reading it from the prompt",
-        "suppressor": "Writes against the answer without reading it from the prompt",
+        "promoter": "Raises the answer's lead directly, without attending to the answer",
+        "suppressor": "Lowers the answer's lead directly, without attending to the answer",
     }
     home = "circuitkit_algos.explanation.roles"
     return [Role(name, f"{home}:{name}", summary=text) for name, text in summaries.items()]
@@ -399,7 +399,7 @@ def circuitkit_public_names() -> list[PublicName]:
                 "explanation.study:Evidence": "What a role returns",
                 "explanation.gaze:Gaze": "One head's attention, for a role",
                 "patching.api:patch": "Patch activations, as grids or along paths",
-                "patching.tables:Patching": "What patch returns",
+                "patching.result:Patching": "What patch returns",
                 "patching.tables:PatchTable": "One of its tables",
                 "generation:generate": "Write text under a circuit or an ablation",
             }.items()

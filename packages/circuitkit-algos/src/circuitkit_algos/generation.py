@@ -1,6 +1,5 @@
 """`circuitkit.generate`: text under a circuit or an ablation, beside the plain model's."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from circuitkit import Experiment, Graph, InputError, Masks, Model, Monitor, Runs, Walk, graph_at
+from circuitkit.config.conversion import converter
 from circuitkit.config.document import from_keywords
 from circuitkit.config.names import Names, split_names
 from circuitkit.data.task import PROMPT_FORMAT
@@ -130,19 +130,20 @@ def _by_name(model: Model, mean: tuple[str, ...], factors: dict[str, float]) -> 
     return _Change(graph, values, words, bool(mean), zeroed_nodes)
 
 
-def _factors(zero: Names, scale: Mapping[Any, float]) -> dict[str, float]:
+def _factors(zero: Names, scale: Mapping[Any, Any]) -> dict[str, float]:
     factors = dict.fromkeys(split_names(zero), 0.0)
-    for names, factor in scale.items():
-        if not isinstance(factor, int | float) or not math.isfinite(factor):
-            raise InputError(f"The factor for {names} must be a number; got {factor!r}")
-        factors |= dict.fromkeys(split_names(names), float(factor))
+    for names, typed in scale.items():
+        try:
+            factors |= dict.fromkeys(split_names(names), converter.structure(typed, float))
+        except ValueError as error:
+            raise InputError(f"The factor for {names}: {error}") from None
     return factors
 
 
 def _constants(change: _Change, means: Experiment | None) -> Constants | None:
     """The means, with zeros for the nodes that are zeroed or scaled."""
     if means is None or change.zeroed_nodes is None:
-        return None
+        return means.constants if means else None
     nodes, own = change.graph.nodes, means.constants
     widths = nodes.widths(means.graph.records_neurons)
     kept = (~change.zeroed_nodes).repeat_interleave(widths).to(own.model.device)
@@ -158,7 +159,7 @@ def generate(
     model: Any = None,
     zero: Names = (),
     mean: Names = (),
-    scale: Mapping[Any, float] | None = None,
+    scale: Mapping[Any, Any] | None = None,
     corrupted_prompt: str | None = None,
     intervention: Literal["patching", "mean", "zero"] | None = None,
     invert: bool = False,
@@ -180,7 +181,7 @@ def generate(
         settings: `max_new_tokens`, `temperature`, `top_p`, `seed`, `chat_template_mode`, and the
             keys of a config's `model` section.
     """
-    of_model = {"precision": "float32"} | take_model_keys(settings)
+    of_model = take_model_keys(settings, precision="float32")
     mode = settings.pop("chat_template_mode", None)
     posing = from_keywords(Posing, chat_template_mode=mode, intervention=intervention)
     sampling, factors = from_keywords(Sampling, **settings), _factors(zero, scale or {})
@@ -212,7 +213,7 @@ def generate(
     if change.takes_means:
         means = means_experiment(engine, change.graph, setting.task, monitor)
     experiment = prompt_experiment(engine, change.graph, example, means).but(monitor=monitor)
-    constants = _constants(change, means) or (means and means.constants)
+    constants = _constants(change, means)
 
     def walk_of(step: Runs) -> Walk:
         masks = Masks(change.factors[None, None], step.plan.packing.prompt_of, "trace")

@@ -282,6 +282,8 @@ class Prune:
     )
 
 
+NODES_EXPLAINED = 150
+"""How many a page explains."""
 Direction = Literal["noising", "denoising"]
 GridSite = Literal["stream", "attention", "mlp", "heads", "q", "k", "v", "pattern"]
 

@@ -28,10 +28,10 @@ from circuitkit.workflow.rows import draw_rows, metric_of, unseen_rows
 CircuitLike = Circuit | str | os.PathLike[str]
 
 
-def take_model_keys(settings: dict[str, Any]) -> dict[str, Any]:
+def take_model_keys(settings: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     """Move the keys that say how the model is loaded out of a call's settings."""
     keys = *MODEL_KEYS, "allow_other_weights"
-    return {key: value for key in keys if (value := settings.pop(key, None)) is not None}
+    return defaults | {key: value for key in keys if (value := settings.pop(key, None)) is not None}
 
 
 @attrs.frozen

@@ -28,8 +28,15 @@ def circuitkit_commands() -> list[Command]:
         ),
         Command(
             "report",
-            f"{home}.evaluate:report",
-            summary="Draw a circuit and its evaluation as one page",
+            f"{home}.report:report",
+            summary="Draw a circuit as a page to explore, or as a figure",
+        ),
+        Command("explain", f"{home}.explain:explain", summary="Say what a circuit's nodes do"),
+        Command("patch", f"{home}.explain:patch", summary="Patch activations, as grids or paths"),
+        Command(
+            "generate",
+            f"{home}.explain:generate",
+            summary="Write text under a circuit or an ablation",
         ),
         Command(
             "select",

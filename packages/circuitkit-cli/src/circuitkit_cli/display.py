@@ -135,14 +135,16 @@ def show_report(report: "Report") -> None:
     dead_ends = f" ({size['asked']:,} with dead ends)" if size["asked"] > size["kept"] else ""
     say(f"Circuit: {size['kept']:,} of {size['all']:,} {noun}{dead_ends}, in {report['model']}")
     say(describe_performance(report["performance"]) + "\n")
-    show_lines(report["findings"])
+    show_lines(report["findings"], report["meanings"])
 
 
-def show_lines(lines: dict[str, str]) -> None:
-    """Print labelled lines, with their texts aligned."""
+def show_lines(lines: dict[str, str], meanings: dict[str, str] | None = None) -> None:
+    """Print labelled lines, with their texts aligned and any meaning under each."""
     width = max(map(len, lines), default=0)
     for label, text in lines.items():
         say(f"{label:<{width}}  {text}")
+        if meaning := (meanings or {}).get(label):
+            console().print(f"  {meaning}", style="dim", soft_wrap=True)
 
 
 def in_flags(message: str) -> str:

@@ -32,7 +32,9 @@ MOST_ENTRIES = 5000
 
 def _strongest(strengths: Tensor, allowed: Tensor, top: int, named: Tensor) -> list[int]:
     order = strengths.argsort(descending=True, stable=True)
-    return list(dict.fromkeys([*order[allowed[order]][:top].tolist(), *named.nonzero()[:, 0].tolist()]))
+    return list(
+        dict.fromkeys([*order[allowed[order]][:top].tolist(), *named.nonzero()[:, 0].tolist()])
+    )
 
 
 def _wanted(circuit: Circuit, options: Explain) -> tuple[list[int], list[int]]:

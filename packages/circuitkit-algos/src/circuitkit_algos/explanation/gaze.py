@@ -43,10 +43,12 @@ class Gaze:
     @property
     def copies(self) -> Tensor:
         """[query, key] True for the earlier tokens that are the same as the query's."""
-        return (self.tokens == self.tokens.gather(1, self.positions[:, None])) & (self.distances > 0)
+        return (self.tokens == self.tokens.gather(1, self.positions[:, None])) & (
+            self.distances > 0
+        )
 
     def on(self, keys: Tensor) -> float | None:
-        """Return the mean weight on a [query, key] mask, or None if under half the queries have any."""
+        """Return the mean weight on a [query, key] mask, or None if most queries have none."""
         has_any = (keys & (self.distances >= 0)).any(1)
         if not 2 * has_any.sum() >= max(1, len(has_any)):
             return None

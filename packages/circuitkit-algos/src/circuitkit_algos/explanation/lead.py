@@ -5,6 +5,7 @@ the final norm's scale held at its value on the clean run, the lead is linear in
 node's output has a *direct effect*. A soft cap or a set of answers leaves a remainder.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 
 from circuitkit import Model, Norm, Runs
+from circuitkit.models.kernels.products import product
 from circuitkit.models.parts.sites import Site
 from circuitkit.workflow.performance import support
 
-TOKENS_LISTED = 5
+TOKENS_LISTED, NODES_AT_ONCE = 5, 32
 
 
 def final_norm(model: Model) -> Norm:
@@ -34,26 +36,31 @@ def lead_fault(runs: Runs) -> str | None:
     return None if is_same else "more than a norm lies between its stream and its logits"
 
 
-def _vocabulary_ends(model: Model, logits: Tensor) -> list[list[str]]:
+def _top_tokens(model: Model, logits: Tensor) -> list[list[str]]:
     known = logits[:, : len(model.tokenizer)].topk(TOKENS_LISTED).indices.tolist()
     return [[model.tokenizer.decode([token]) for token in row] for row in known]
 
 
 def favoured_tokens(
-    model: Model, outputs: list[tuple[Tensor, Site | None]]
+    model: Model, outputs: Sequence[tuple[Tensor, Site | None]]
 ) -> list[dict[str, list[str]]]:
-    """Return the tokens whose logits each [d_model] output, at its site, raises and lowers most."""
-    norm, written = final_norm(model), []
-    for output, site in outputs:
-        post_norm = site and site.post_norm
-        written.append(post_norm.gain * post_norm.centre(output) if post_norm else output)
-    if not written:
-        return []
-    projection = model.unembedding.projection
-    logits = projection.project(norm.gain * norm.centre(torch.stack(written)))
-    logits = logits if projection.bias is None else logits - projection.bias
-    ends = zip(_vocabulary_ends(model, logits), _vocabulary_ends(model, -logits), strict=True)
-    return [{"promotes": raised, "suppresses": lowered} for raised, lowered in ends]
+    """Return the tokens whose logits each node raises and lowers most on any of some rows.
+
+    A node is its [row, d_model] outputs and its site. A mean over rows would cancel a head that
+    copies another token in each.
+    """
+    norm, projection = final_norm(model), model.unembedding.projection
+    found: list[dict[str, list[str]]] = []
+    for first in range(0, len(outputs), NODES_AT_ONCE):
+        written = [
+            site.post_norm.gain * site.post_norm.centre(rows) if site and site.post_norm else rows
+            for rows, site in outputs[first : first + NODES_AT_ONCE]
+        ]
+        logits = product(norm.gain * norm.centre(torch.stack(written)), projection.source)
+        logits -= logits.mean(-1, keepdim=True)
+        raised, lowered = (_top_tokens(model, each) for each in (logits.amax(1), -logits.amin(1)))
+        found += [{"promotes": a, "suppresses": b} for a, b in zip(raised, lowered, strict=True)]
+    return found
 
 
 class Lead:
@@ -120,5 +127,7 @@ class Lead:
             best = best.masked_fill(right < 0, -torch.inf).amax(-1, keepdim=True)
             probability = (readout.right() - logits.logsumexp(-1)).exp()
             leads.append(support(readout).sum(1))
-            reads.append(torch.stack([probability, 1 + (logits > best).sum(-1), logits.argmax(-1)], 1))
+            reads.append(
+                torch.stack([probability, 1 + (logits > best).sum(-1), logits.argmax(-1)], 1)
+            )
         return torch.cat(leads), torch.cat(reads)

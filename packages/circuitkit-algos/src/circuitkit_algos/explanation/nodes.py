@@ -72,6 +72,7 @@ def _sentence(study: Study, node: Node, entry: dict[str, Any], held: dict[str, E
     role, evidence = next(iter(held.items()), (None, None))
     if role and evidence and (evidence.on_this_task or is_idle):
         phrase = role_phrase(role, node.head is not None)
+        acting = acting if is_idle else f"acts at {place}"
         return f"{node.name} {acting}, and is {phrase}: it {evidence.text}."
     parts = [f"{node.name} {acting}"]
     if attention := entry["attention"]:
@@ -115,7 +116,7 @@ def describe_nodes(study: Study) -> dict[str, dict[str, Any]]:
     """Return an entry for each wanted node, by its name."""
     tokens: list[dict[str, Any]] = [{"promotes": [], "suppresses": []}] * len(study.wanted)
     if not study.lead_fault:
-        outputs = [(study.mean_output(node), study.site_of(node)) for node in study.wanted]
-        tokens = favoured_tokens(study.experiment.model, list(outputs))
+        outputs = [(study.outputs(node), study.site_of(node)) for node in study.wanted]
+        tokens = favoured_tokens(study.experiment.model, outputs)
     pairs = zip(study.wanted, tokens, strict=True)
     return {node.name: _describe(study, node, own) for node, own in pairs}

@@ -23,7 +23,7 @@ def default_path(circuit: Circuit) -> Path:
 
 
 class Explanation(Mapping[str, Any]):
-    """What a circuit's nodes do. It is a mapping with the JSON file's keys, and prints as sentences."""
+    """What a circuit's nodes do, as a mapping with the JSON file's keys."""
 
     def __init__(self, circuit: Circuit, results: dict[str, Any]) -> None:
         self.circuit, self._results = circuit, results

@@ -20,7 +20,9 @@ TOKEN_WEIGHT = 0.1
 WRITER_SHARE = 0.05
 
 
-def _pattern(study: Study, node: Node, keys: Callable[[Gaze], Tensor], what: str) -> Evidence | None:
+def _pattern(
+    study: Study, node: Node, keys: Callable[[Gaze], Tensor], what: str
+) -> Evidence | None:
     if (repeats := study.gaze_on_repeats(node)) is None:
         return None
     weight, gaze = repeats.on(keys(repeats)) or 0.0, study.gaze(node)
@@ -49,14 +51,14 @@ def induction(study: Study, node: Node) -> Evidence | None:
 
 
 def _direct(study: Study, node: Node, sign: int, moves: bool) -> Evidence | None:
-    """A node that writes for or against the answer either attends to it, and so moves it, or not."""
+    """A node that writes the answer `moves` it if it also attends to it."""
     share, weight = study.direct_share(node), study.attention_on_answer(node)
     if share is None or (moves and weight is None):
         return None
     least = LEAST_SHARE if moves else WRITER_SHARE
     holds = sign * share >= least and ((weight or 0) >= TOKEN_WEIGHT) == moves
     text = f"writes {share:.0%} of the answer's gain directly"
-    if sign < 0:
+    if share < 0:
         text = f"takes away {-share:.0%} of the answer's gain directly"
     if moves:
         text = f"gives the answer's token {weight:.0%} of its attention, and {text}"
@@ -85,7 +87,7 @@ def suppressor(study: Study, node: Node) -> Evidence | None:
 
 
 def _through_movers(study: Study) -> dict[int, float]:
-    """For each head that attends to the foil, its share of the gap by way of the movers' queries."""
+    """For each head that attends to the foil, its share of the gap via the movers' queries."""
     movers = [n for n in study.nodes if (found := study.evidence("mover", n)) and found.holds]
     senders = [
         node.index

@@ -49,7 +49,12 @@ def _exciting_rows(
         row, tokens = sample.rows[rows[index]], sample.examples[rows[index]].clean
         token = sample.encoder.tokenizer.decode([tokens[positions[index]]])
         listed.append(
-            {"line": row.line, "prompt": row.prompt, "token": token, "activation": float(peaks[index])}
+            {
+                "line": row.line,
+                "prompt": row.prompt,
+                "token": token,
+                "activation": float(peaks[index]),
+            }
         )
     return listed
 
@@ -69,13 +74,17 @@ def describe_scalars(
     batches = list(experiment.but(everywhere=True).every(lambda b: _activity(study, b, indices)))
     rows = [row for own, _ in batches for row in own]
     peaks, positions = (torch.cat([each[k] for _, each in batches]) for k in ("peaks", "positions"))
-    by_place, direct = (sum(each[k] for _, each in batches) for k in ("by place", "direct"))
+    by_place, direct = (
+        torch.stack([each[k] for _, each in batches]).sum(0) for k in ("by place", "direct")
+    )
     places = [int(own.abs().argmax()) if own.any() else study.end for own in scores.T]
     scalars: list[Scalar] = batches[0][1]["scalars"]
     tokens: list[dict[str, Any]] = [{"promotes": [], "suppresses": []}] * len(indices)
     if not study.lead_fault:  # for the sign that each has where it acts
         signs = [-1 if by_place[place, i] < 0 else 1 for i, place in enumerate(places)]
-        outputs = [(sign * s.direction, s.site) for sign, s in zip(signs, scalars, strict=True)]
+        outputs = [
+            (sign * s.direction[None], s.site) for sign, s in zip(signs, scalars, strict=True)
+        ]
         tokens = favoured_tokens(experiment.model, outputs)
     entries = {}
     for i, name in enumerate(graph.names(torch.tensor(indices))):

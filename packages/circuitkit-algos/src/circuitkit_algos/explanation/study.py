@@ -13,7 +13,7 @@ from circuitkit.engine.attribution.units import over_tokens
 from circuitkit.engine.readout import Targets
 from circuitkit.graph.nodes import Nodes
 from circuitkit.models.parts.routed import dense
-from circuitkit.models.parts.sites import Site
+from circuitkit.models.parts.sites import Site, Value
 from circuitkit.plugins.registry import registry
 from circuitkit.workflow.performance import Performance
 from circuitkit_algos.explanation.gaze import MOST_TOKENS, Gaze, Head, gazes, gazes_on_repeats
@@ -21,7 +21,7 @@ from circuitkit_algos.explanation.lead import Lead, lead_fault
 from circuitkit_algos.places import Places
 
 PATH_POINTS = 3
-QUERIES_PER_ROW = 8
+QUERIES_PER_ROW, ROWS_FOR_TOKENS = 8, 4
 LEAST_SHARE = 0.02
 """A node with less of the direct change than this is not said to write the answer."""
 
@@ -58,7 +58,7 @@ class Evidence:
 
 
 def scores_by_place(batch: Batch, places: Places, points: int) -> Tensor:
-    """Return the [place, component] attribution, integrated over the input where there are pairs."""
+    """Return the [place, component] attribution. With pairs, it is integrated over the input."""
     alphas = [(step + 0.5) / points for step in range(points)]
     is_paired = batch.experiment.intervention == "patching"
     groups = batch.at_tokens(places.of_tokens[i] for i in batch.indices), len(places.names)
@@ -87,23 +87,31 @@ class Study:
         self._evidence: dict[tuple[str, int], Evidence | None] = {}
         batches = [sums for _, sums in experiment.every(self._measure, "Explaining")]
         self.lens_reads = [sums.pop("lens reads") for sums in batches if "lens reads" in sums]
-        self.means = {
+        self.means: dict[Any, Any] = {
             key: sum(sums[key] for sums in batches) / len(experiment.examples) for key in batches[0]
         }
 
     def _measure(self, batch: Batch) -> dict[Any, Tensor]:
-        """Sums over the batch, by name. Under a site's number is its [place, width] value."""
+        """Sums over the batch, by name. A site's number names its `_by_row_and_place`."""
         sums: dict[Any, Tensor] = {"scores": scores_by_place(batch, self.places, PATH_POINTS)}
         if not self.lead_fault:
             lead = Lead(batch)
             sums |= {"lead": lead.total, "biases": lead.biases, "direct": lead.direct}
             sums["direct change"] = lead.direct_change
             sums["lens"], sums["lens reads"] = lead.lens()
-            place_of = batch.at_tokens(self.places.of_tokens[i] for i in batch.indices)
             for site in {self.site_of(node).number for node in self.wanted}:
-                values = dense(batch.clean.values[site])
-                sums[site] = over_tokens(values, (place_of, len(self.places.names)))
+                sums[site] = self._by_row_and_place(batch, batch.clean.values[site])
         return {key: value.cpu() for key, value in sums.items()}
+
+    def _by_row_and_place(self, batch: Batch, values: Value) -> Tensor:
+        """[row, place, width] sums of a site's values, for the first few rows."""
+        count, rows = len(self.places.names), min(ROWS_FOR_TOKENS, len(self.places.of_tokens))
+        cells = batch.at_tokens(
+            [row * count + place for place in self.places.of_tokens[row]] for row in batch.indices
+        )
+        tokens = (cells < rows * count).nonzero()[:, 0]
+        sums = over_tokens(dense(values[tokens]), (cells[tokens], rows * count))
+        return sums.unflatten(0, (rows, count))
 
     def site_of(self, node: Node) -> Site:
         """Return the site that holds a node."""
@@ -128,11 +136,11 @@ class Study:
         sizes = self.scores(node).abs()
         return int(sizes.argmax()) if sizes.any() else self.end
 
-    def mean_output(self, node: Node) -> Tensor:
-        """Return a multiple of the node's mean [d_model] output where it acts."""
+    def outputs(self, node: Node) -> Tensor:
+        """Return a multiple of the node's [row, d_model] output where it acts, on a few rows."""
         site, model = self.site_of(node), self.experiment.model
-        value = self.means[site.number][self.acts_at(node)][None].to(model.device)
-        return site.by_node(value)[self.experiment.graph.nodes.place_in_site[node.index], 0]
+        value = self.means[site.number][:, self.acts_at(node)].to(model.device)
+        return site.by_node(value)[self.experiment.graph.nodes.place_in_site[node.index]]
 
     def direct_share(self, node: Node) -> float | None:
         """Return its share of the change in all nodes' direct effects, from ablated to clean."""
@@ -183,7 +191,7 @@ class Study:
         return Targets.of(self.experiment.examples, torch.device("cpu"))
 
     def attention_on_answer(self, node: Node, foil: bool = False) -> float | None:
-        """Return the weight, from the scored tokens, on the answer's or the foil's in the prompt."""
+        """Return the scored tokens' attention to the answer, or the foil, in the prompt."""
         if (gaze := self.gaze(node, from_end=True)) is None:
             return None
         lengths = torch.tensor([len(example.clean) for example in self.experiment.examples])

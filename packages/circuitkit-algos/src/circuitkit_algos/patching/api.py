@@ -18,7 +18,8 @@ from circuitkit.workflow.uncertainty import interval, resampled_means
 from circuitkit_algos.options import Direction, Patch
 from circuitkit_algos.patching.grids import Label, check_grid, grid
 from circuitkit_algos.patching.paths import Paths
-from circuitkit_algos.patching.tables import SHARE, Patching, PatchTable
+from circuitkit_algos.patching.result import Patching
+from circuitkit_algos.patching.tables import SHARE, PatchTable
 from circuitkit_algos.places import Places, by_position
 from circuitkit_algos.setting import CircuitLike, Setting, take_model_keys
 
@@ -125,9 +126,13 @@ def patch(
         settings: `direction` (noising, denoising or both), `positions` (spans, tokens or none),
             `together`, `through_mlps`, `num_examples`, `seed`, and the keys of a config's `model`.
     """
-    of_model = {"precision": "float32"} | take_model_keys(settings)
+    of_model = take_model_keys(settings, precision="float32")
     options = from_keywords(
-        Patch, sites=sites, senders=split_names(senders), receivers=split_names(receivers), **settings
+        Patch,
+        sites=sites,
+        senders=split_names(senders),
+        receivers=split_names(receivers),
+        **settings,
     )
     if options.receivers and options.sites:
         raise InputError("Give sites for grids or receivers for paths, but not both")

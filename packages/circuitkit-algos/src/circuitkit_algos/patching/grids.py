@@ -66,7 +66,7 @@ class _Remember(Overrides):
 
 
 def _under_source_patterns(base: Runs) -> dict[int, Tensor]:
-    """By layer, the heads' [token, width] values with the source's patterns and their own values."""
+    """By layer, the heads' [token, width] outputs with the source's patterns."""
     own, source = _Remember(), _Remember()
     base.edited(None, overrides=own)
     base.edited(None, overrides=source, corrupted=True)
@@ -74,7 +74,9 @@ def _under_source_patterns(base: Runs) -> dict[int, Tensor]:
     values = {}
     for layer, attention in own.by_layer.items():
         other = source.by_layer[layer]
-        mixture = attrs.evolve(attention, query=other.query[:, partners], key=other.key[:, partners])
+        mixture = attrs.evolve(
+            attention, query=other.query[:, partners], key=other.key[:, partners]
+        )
         values[layer] = mixture.fused().flatten(2)[0]
     return values
 

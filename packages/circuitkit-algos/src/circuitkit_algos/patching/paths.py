@@ -1,7 +1,7 @@
 """Path patching (Wang et al., 2022): change what some receivers read of some senders, and no more.
 
 1. Work out the stream at each receiver with the senders' outputs taken from the source, and every
-   other node's held as in the base run. With `through_mlps`, MLPs respond, as they do in that paper.
+   other node's held as in the base run. With `through_mlps`, MLPs respond, as in that paper.
 2. Run the base prompts with each receiver reading that stream. All that follows responds.
 """
 
@@ -34,7 +34,9 @@ class Paths:
         self.model, self.through_mlps = model, through_mlps
         self.graph = graph = EdgeGraph(model.shape, "edge", None)
         chosen = self._find(receivers)
-        self.receivers = [name for name, is_one in zip(graph.destinations, chosen, strict=True) if is_one]
+        self.receivers = [
+            name for name, is_one in zip(graph.destinations, chosen, strict=True) if is_one
+        ]
         self.by_site: dict[int, tuple[int, Tensor]] = {}
         """For each site with receivers: the last site that it reads, and its [destination] mask."""
         parts = zip(graph.groups, chosen.split(graph.destinations_per_group), strict=True)
@@ -65,19 +67,22 @@ class Paths:
     def _sent(self, at: AtPlace, senders: Tensor) -> dict[int, Value]:
         """Step 1: the [copy, token, width] value at each site that differs from the base run's."""
         own, source = at.runs.clean.values, at.sides.base.replacements
-        values = {
-            site: mixed(own[site], source[site][at.tokens], (chosen[:, None] & at.is_here).float())
-            for site, chosen in enumerate(senders.split(self.graph.nodes.per_site, -1))
-            if chosen.any()
-        }
+        by_site = enumerate(senders.split(self.graph.nodes.per_site, -1))
+        gates = {s: (chosen[:, None] & at.is_here).float() for s, chosen in by_site if chosen.any()}
+
+        def send(site: int, value: Value) -> Value:
+            return mixed(value, source[site][at.tokens], gates[site]) if site in gates else value
+
+        values = {site: send(site, own[site]) for site in gates}
         if not self.through_mlps:
             return values
-        first_layer = max(0, layer_of(min(values)))
-        held = {site: own[site][None] for site in self.sites if holds_heads(site)}
-        walk = Patched(at.runs, first_layer, fixed=held | values)
+        held = {site: values.get(site, own[site][None]) for site in self.sites if holds_heads(site)}
+        first_layer = max(0, layer_of(min(gates)))
+        walk = Patched(at.runs, first_layer, stream=values.get(INPUT_SITE), fixed=held)
+        walk.edit = lambda site, value: value if site in walk.fixed else send(site, value)
         at.runs.walk(walk, len(senders))
         mlps = {s: v for s, v in walk.visited.items() if s != INPUT_SITE and not holds_heads(s)}
-        return mlps | values
+        return values | mlps
 
     def _changes(self, at: AtPlace, senders: Tensor) -> Tensor:
         """[copy, example] for [copy, node] sets of senders."""

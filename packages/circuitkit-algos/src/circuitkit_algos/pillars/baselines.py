@@ -36,8 +36,17 @@ def baselines(evaluation: Evaluation, options: Baselines) -> Finding:
     }
     verdict = "better than random" if better else "not shown to be better than random"
     lines = {
-        "Random circuits of its size": describe_draws(random),
-        "Test against them": f"{verdict}: {as_close} of {count} as close to 1, p = {p_value:.3f}",
-        "Largest weights, same size": str(comparison["magnitude"]),
+        "Random circuits of its size": (
+            describe_draws(random),
+            "Their faithfulness. The circuit's own should be much nearer 1.",
+        ),
+        "Does it beat those random ones?": (
+            f"{verdict}: {as_close} of {count} as close to 1, p = {p_value:.3f}",
+            "p is the chance that a random circuit would do as well. Lower is better.",
+        ),
+        "Same size, chosen by weights alone": (
+            str(comparison["magnitude"]),
+            "The faithfulness of the parts with the largest weights, which it should beat too.",
+        ),
     }
     return Finding({"baseline_comparison": comparison}, lines)

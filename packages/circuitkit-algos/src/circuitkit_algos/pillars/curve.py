@@ -71,7 +71,8 @@ def _smallest_faithful(evaluation: Evaluation, target: float) -> Finding:
     if smallest["kept"] <= MEMBERS_LISTED:
         smallest["components"] = circuit.graph.names(members)
     text = f"{smallest['kept']:,} of {circuit.graph.size:,} {circuit.graph.noun}: {reached}"
-    return Finding({"smallest_faithful": smallest}, {label: text})
+    meaning = "The fewest of these scores' parts that are that faithful. Smaller is better."
+    return Finding({"smallest_faithful": smallest}, {label: (text, meaning)})
 
 
 def curve(evaluation: Evaluation, options: Curve) -> Finding:
@@ -97,8 +98,15 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
         details[name] = _described(map(Estimate.of, curves[name])) | {"kept": kept}
     cpr, cmd = map(Estimate.of, cpr_and_cmd(curves["signed"], curves["absolute"]))
     lines = {
-        "CPR (over 1 is overshoot)": str(cpr),
-        "CMD (0 is best)": str(cmd),
+        "Area under the curve (CPR)": (
+            str(cpr),
+            "Mean faithfulness over all sizes, most helpful parts first. Higher is better, but "
+            "over 1 is overshoot.",
+        ),
+        "Distance from the model (CMD)": (
+            str(cmd),
+            "Its mean distance from 1 over all sizes, strongest parts first. 0 is best.",
+        ),
     }
     if options.n_random_rankings:
         draws = evaluation.random_scores(options.n_random_rankings)
@@ -107,8 +115,9 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
         areas = dict(zip(("cpr", "cmd"), means, strict=True))
         details["random"] = _described(map(Estimate.over_draws, random)) | areas
         lines[f"Random rankings ({options.n_random_rankings})"] = (
-            f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}"
+            f"CPR {areas['cpr']:.3f}, CMD {areas['cmd']:.3f}",
+            "The same two figures for parts taken in a random order.",
         )
     smallest = _smallest_faithful(evaluation, target) if target else Finding({}, {})
     values = {"cpr": cpr, "cmd": cmd, "curve": details}
-    return Finding(values | smallest.values, lines | smallest.lines)
+    return Finding(values | smallest.values, {**lines, **smallest.lines})

@@ -80,7 +80,8 @@ def robustness(evaluation: Evaluation, options: Robustness) -> Finding:
             results[name], lines[label] = _compare(evaluation, kept, varied.has_signal)
             results[name]["rows_dropped"] = dropped = int((~holds).sum())
             lines[label] += f"; {dropped} dropped" * bool(dropped)
-    return Finding({"robustness": results}, lines)
+    meaning = "Faithfulness on prompts that were varied in this way. Nearer 1 is better."
+    return Finding({"robustness": results}, {k: (text, meaning) for k, text in lines.items()})
 
 
 def generalization(evaluation: Evaluation, options: Generalization) -> Finding:
@@ -89,6 +90,7 @@ def generalization(evaluation: Evaluation, options: Generalization) -> Finding:
         return Finding({}, {"Generalization": "not measured: set target_task"})
     other = evaluation.on(task, evaluation.stage)
     values, text = _compare(evaluation, other, other.has_signal)
+    line = text, "Near 1 means that the same circuit does this task too."
     return Finding(
-        {"generalization": {"task": task.name, **values}}, {f"Faithfulness on {task.name}": text}
+        {"generalization": {"task": task.name, **values}}, {f"Faithfulness on {task.name}": line}
     )

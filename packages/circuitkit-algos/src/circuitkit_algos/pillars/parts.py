@@ -89,9 +89,14 @@ def minimality(evaluation: Evaluation, options: object) -> Finding:
             idle.append(name)
     most = sorted(nodes, key=lambda name: -abs(nodes[name]["adds"].value))[:NAMED]
     lines = {
-        "Nodes that add most": ", ".join(f"{n} {nodes[n]['adds'].value:+.3f}" for n in most),
-        "Nodes that add nothing": f"{len(idle)} of {len(nodes)}"
-        + f": {', '.join(idle)}" * bool(idle),
+        "Nodes that add most": (
+            ", ".join(f"{n} {nodes[n]['adds'].value:+.3f}" for n in most),
+            "The faithfulness that the circuit loses without each.",
+        ),
+        "Nodes that add nothing": (
+            f"{len(idle)} of {len(nodes)}" + f": {', '.join(idle)}" * bool(idle),
+            "The circuit does as well without each, even as a backup. Fewer is better.",
+        ),
     }
     return Finding({"minimality": {"nodes": nodes, "idle": idle}}, lines)
 
@@ -134,7 +139,8 @@ def completeness(evaluation: Evaluation, options: Completeness) -> Finding:
         "layers": listed[len(random) :],
         "worst": None,
     }
-    lines = {"Incompleteness, random parts (0 is best)": str(typical)}
+    meaning = "How far the model and the circuit differ once the same nodes are gone from both."
+    lines = {"Incompleteness, random parts (0 is best)": (str(typical), meaning)}
     is_searched = torch.tensor(independent_groups(evaluation.sample.examples)) % 2 == 0
     if not is_searched.all():
         searched, other = (evaluation.where(rows) for rows in (is_searched, ~is_searched))
@@ -142,6 +148,7 @@ def completeness(evaluation: Evaluation, options: Completeness) -> Finding:
         gap, names = Estimate.of(parts.incompleteness(worst[None], other)[0]), parts.names_of(worst)
         values["worst"] = {"removed": names, "gap": gap}
         lines["Incompleteness, worst part found"] = (
-            f"{gap} without {', '.join(names) or 'anything'}"
+            f"{gap} without {', '.join(names) or 'anything'}",
+            "Above 0, the model has backups for these that the circuit lacks.",
         )
     return Finding({"completeness": values}, lines)

@@ -75,4 +75,6 @@ def stability(evaluation: Evaluation, options: Stability) -> Finding:
         f"± {jaccard['deviation']:.3f} (chance {share / (2 - share):.3f}); {always:,} {graph.noun} "
         "kept every time"
     )
-    return Finding({"stability": values}, {f"Stability, {runs} runs on {rows:,} rows each": text})
+    meaning = "How well discoveries on other rows agree in their ranks and members. 1 is best."
+    label = f"Stability, {runs} runs on {rows:,} rows each"
+    return Finding({"stability": values}, {label: (text, meaning)})

@@ -18,9 +18,18 @@ def _closeness(evaluation: Evaluation) -> Finding:
     values = {"row_error": error, "kl_divergence": kl, "top_token_agreement": agreement}
     values_empty = {"kl_empty": float(empty[0, 0]), "top_token_empty": float(empty[1, 0])}
     lines = {
-        "Row error (0 is best)": str(error),
-        "KL from the model": f"{kl}; with an empty circuit, {empty[0, 0]:.3f}",
-        "Same top token as the model": f"{agreement}; with an empty circuit, {empty[1, 0]:.3f}",
+        "Row error (0 is best)": (
+            str(error),
+            "How far a single row is from the whole model, which a mean can hide.",
+        ),
+        "KL from the model": (
+            f"{kl}; with an empty circuit, {empty[0, 0]:.3f}",
+            "How much the whole next-token distribution differs, in nats. Lower is better.",
+        ),
+        "Same top token as the model": (
+            f"{agreement}; with an empty circuit, {empty[1, 0]:.3f}",
+            "How often both find the same token likeliest. Higher is better.",
+        ),
     }
     return Finding(values | values_empty, lines)
 
@@ -29,9 +38,10 @@ def patching(evaluation: Evaluation, options: object) -> Finding:
     """Measure faithfulness with all outside the circuit patched from the corrupted prompts."""
     closeness = _closeness(evaluation)
     score = Estimate.of(evaluation.faithfulness(evaluation.mask[None])[0])
+    meaning = "The share of the model's effect that the circuit gives alone. Nearer 1 is better."
     return Finding(
         {"patching_score": score} | closeness.values,
-        {"Faithfulness, the rest patched": str(score)} | closeness.lines,
+        {"Faithfulness, the rest patched": (str(score), meaning), **closeness.lines},
     )
 
 
@@ -44,11 +54,12 @@ def ablation(evaluation: Evaluation, options: Ablation) -> Finding:
     name, masks = options.eval_intervention, torch.stack([evaluation.mask, ~evaluation.selectable])
     score, empty = map(Estimate.of, evaluation.faithfulness(masks, name))
     line = f"{score}; with an empty circuit, {empty.value:z.3f}"
+    meaning = "A harsher test: the rest is wiped out, not swapped. Nearer 1 is better."
     # With pairs, `patching` gives these.
     closeness = Finding({}, {}) if evaluation.experiment.paired else _closeness(evaluation)
     return Finding(
         {"ablation_score": score, "ablation_empty": empty} | closeness.values,
-        {f"Faithfulness, the rest at {name}": line} | closeness.lines,
+        {f"Faithfulness, the rest at {name}": (line, meaning), **closeness.lines},
     )
 
 
@@ -59,8 +70,9 @@ def necessity(evaluation: Evaluation, options: object) -> Finding:
         ~(torch.stack([evaluation.mask, *random]) & evaluation.selectable)
     )
     own, control = Estimate.of(left[0]), Estimate.over_draws(left[1:])
-    line = f"{own}; without a random one, {describe_draws(left[1:])}"
+    line = f"{own}; with a random one removed, {describe_draws(left[1:])}"
+    meaning = "Near 0 means that the model cannot do the task without it. Lower is better."
     return Finding(
         {"necessity_remaining": own, "necessity_random": control},
-        {"Left without the circuit": line},
+        {"Effect left with the circuit removed": (line, meaning)},
     )

@@ -35,9 +35,11 @@ from circuitkit.workflow.loading import model_config_for, name_and_stock
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
 from circuitkit.workflow.plans.flat import MODEL_KEYS, request_from_call
 from circuitkit.workflow.plans.tasks import TaskLike
-from circuitkit.workflow.rendering import write_page
+from circuitkit.workflow.rendering import find_renderer, write_page
 from circuitkit.workflow.report import describe_performance
 from circuitkit.workflow.workbench import RECORD, REUSING
+from circuitkit_algos.explanation.api import explain_in
+from circuitkit_algos.options import NODES_EXPLAINED, Explain
 from circuitkit_algos.pipeline.file import (
     OUTPUT_DIR,
     PipelinePlan,
@@ -48,6 +50,7 @@ from circuitkit_algos.pipeline.file import (
     read_pipeline,
 )
 from circuitkit_algos.pipeline.sections import CustomData, ExportSection, custom_task
+from circuitkit_algos.setting import Setting
 
 REPORT = "faithfulness_report.json"
 
@@ -343,7 +346,14 @@ class Pipeline:
         self.written.append(path)
 
     def _visualize(self, page: Path) -> None:
-        write_page(page, self.circuit, self.report)
+        explanation = None
+        if "explanation" in find_renderer(page).extras:
+            setting = Setting(self._bench, self.circuit, self.task)
+            try:
+                explanation = explain_in(setting, Explain(top=NODES_EXPLAINED))
+            except InputError as error:
+                self.monitor.note(f"There is no explanation. {error}")
+        write_page(page, self.circuit, self.report, explanation=explanation)
         self.written.append(page)
 
     def _job(self, bench: Workbench) -> Job:

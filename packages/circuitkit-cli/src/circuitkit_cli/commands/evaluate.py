@@ -1,16 +1,14 @@
-"""Commands that take a stored circuit further: `evaluate`, `report` and `convert`."""
+"""Commands that take a stored circuit further: `evaluate` and `convert`."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import attrs
 import rich_click as click
 
-from circuitkit import Format, InputError, Monitor
+from circuitkit import Format
 from circuitkit.plugins.registry import registry
 from circuitkit.storage.files import check_writable
-from circuitkit.workflow.rendering import find_renderer, write_page
 from circuitkit_cli.display import monitored, say, show_report
 from circuitkit_cli.flags import (
     model_flags,
@@ -19,8 +17,6 @@ from circuitkit_cli.flags import (
     selection_flags,
     take_selection,
 )
-
-OUTDATED = "This evaluation is not of the circuit's own task as its data and plugins now stand."
 
 
 @click.command()
@@ -66,63 +62,6 @@ def evaluate(
     path = report_path or result.save_beside_circuit()
     show_report(result)
     say(f"\nWrote {path}")
-
-
-@click.command()
-@click.argument("artifact", metavar="CIRCUIT")
-@click.option("-o", "--output", metavar="FILE.html", help="Default: beside the circuit.")
-@click.option("-r", "--report-path", metavar="FILE.json", help="The evaluation to show.")
-@selection_flags
-@click.option(
-    "--no-evaluate", is_flag=True, help="Load no model, even if there is no evaluation yet."
-)
-@model_flags
-def report(
-    artifact: str,
-    output: str | None,
-    report_path: str | None,
-    no_evaluate: bool,
-    **flags: Any,
-) -> None:
-    """Draw a CIRCUIT and its evaluation as one HTML file that works offline.
-
-    It shows the fullest current evaluation beside the circuit, or else runs the default one.
-    """
-    from circuitkit import Report
-    from circuitkit.workflow.report import default_report_path, is_outdated, stored_report
-
-    selection = take_selection(flags)
-    if report_path and any(flags.values()):
-        raise InputError("-r shows a finished evaluation, so it takes no model or task flags")
-    with monitored() if selection or any(flags.values()) else nullcontext(Monitor()) as monitor:
-        circuit = open_circuit(artifact, selection, flags, monitor)
-    page = Path(output) if output else default_report_path(circuit).with_suffix(".html")
-    find_renderer(page)
-    check_writable(page, spare=[Path(artifact)])
-    result = None
-    if report_path:
-        result = Report.load(report_path, circuit)
-        if is_outdated(result):
-            result["notes"].append(OUTDATED)
-    elif not any(flags.values()):
-        result = stored_report(circuit)
-    if result is None and not no_evaluate:
-        with monitored() as monitor:
-            from circuitkit import evaluate_circuit
-
-            try:
-                result = evaluate_circuit(circuit, monitor=monitor, **flags)
-                result.save_beside_circuit()
-            except InputError as error:
-                if any(flags.values()):
-                    raise
-                monitor.note(f"The page has no evaluation. {error}")
-    is_foreign = result and (result.get("model_difference") or is_outdated(result))
-    if not output and (selection or is_foreign):  # the plain name is for the circuit as it is
-        mark = result.get("request", circuit.fingerprint) if result else circuit.fingerprint
-        page = page.with_stem(f"{page.stem}_{mark[:8]}")
-    write_page(page, circuit, result)
-    say(f"Wrote {page}")
 
 
 @click.command()

@@ -154,7 +154,9 @@ class Experiment:
     def _is_shared_out(self) -> bool:
         return len(self.examples) >= processes().count
 
-    def every(self, work: Callable[[Batch], T], stage: str | None = None) -> Iterator[tuple[list[int], T]]:
+    def every(
+        self, work: Callable[[Batch], T], stage: str | None = None
+    ) -> Iterator[tuple[list[int], T]]:
         """Yield (indices, result) for all the examples, in every process."""
         return self._batcher.results(work, self._order, stage, len(self.examples))
 

@@ -137,7 +137,10 @@ class Runs:
         The second result says which of this batch's tokens they are. They can run no corrupted
         prompt, so take ablation values from this batch.
         """
-        later, packing = Runs(self.experiment, self.indices, self.records_neurons), self.plan.packing
+        later, packing = (
+            Runs(self.experiment, self.indices, self.records_neurons),
+            self.plan.packing,
+        )
         if self.model.arrangement != "plain":
             later._starts = [
                 max(start, min(first, len(example.clean) - len(example.targets)))

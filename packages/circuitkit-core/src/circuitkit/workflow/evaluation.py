@@ -1,7 +1,7 @@
 """What a pillar is given, and what it returns."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -31,8 +31,8 @@ class Finding:
 
     values: dict[str, Any]
     """Keys for the JSON report. An `Estimate` is stored as its value, and under `intervals`."""
-    lines: dict[str, str]
-    """Labelled results for people."""
+    lines: Mapping[str, str | tuple[str, str]]
+    """Labelled results for people. Each may come with its meaning, and which way is good."""
 
 
 @attrs.frozen(eq=False)

@@ -73,7 +73,7 @@ def _findings(evaluation: Evaluation, plan: EvaluationPlan, has_signal: bool) ->
     """The pillars' part of a report. The keys of a pillar that does not run are null."""
     monitor, repeatable = evaluation.experiment.monitor, evaluation.circuit.provenance.repeatable
     results: dict[str, Any] = dict.fromkeys(key for p in registry().all(Pillar) for key in p.keys)
-    intervals, lines = {}, {}
+    intervals, lines, meanings = {}, {}, {}
     for pillar, options in plan.pillars:
         if fault := obstacle(pillar, evaluation.task, repeatable):
             monitor.note(f"{fault}, so it is left out.")
@@ -83,12 +83,13 @@ def _findings(evaluation: Evaluation, plan: EvaluationPlan, has_signal: bool) ->
             stage = f"Evaluating {pillar.name}"
             finding = pillar.load()(attrs.evolve(evaluation, stage=stage), options)
             monitor.progress(stage, 1)
-            lines |= finding.lines
+            for label, line in finding.lines.items():
+                lines[label], meanings[label] = (line, "") if isinstance(line, str) else line
             for key, value in finding.values.items():
                 results[key] = value.value if isinstance(value, Estimate) else value
                 if isinstance(value, Estimate):
                     intervals[key] = [value.low, value.high]
-    return results | {"intervals": intervals, "findings": lines}
+    return results | {"intervals": intervals, "findings": lines, "meanings": meanings}
 
 
 @default_torch_modes()

@@ -33,7 +33,7 @@ def _pattern(model: Model, envoy: Any, layer: int) -> Tensor:
     if layer not in range(model.shape.layers):
         raise InputError(f"There is no layer {layer}; the last is {model.shape.layers - 1}")
     mixer = model.blocks[layer].mixer
-    pattern = mixer and pattern_in(envoy.get(mixer.layout.module).output, mixer.heads)
+    pattern = pattern_in(envoy.get(mixer.layout.module).output, mixer.heads) if mixer else None
     if pattern is None:
         raise InputError(f"Layer {layer} has no attention pattern")
     return pattern
