@@ -29,7 +29,7 @@ def induction_task(tokenizer: transformers.PreTrainedTokenizerBase) -> Task:
 
 
 def ablated(name: str) -> tuple[list[str], list[float]]:
-    """The heads found, and the answer's probability on unseen rows: whole, without, and controls."""
+    """The heads, and the answer's probability on unseen rows: whole, without, and controls."""
     task, quiet = induction_task(transformers.AutoTokenizer.from_pretrained(name)), Monitor(True)
     circuit = discover(name, task, num_examples=64, monitor=quiet)
     heads = explain(circuit, monitor=quiet).with_role("induction")

@@ -284,7 +284,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
     parser.add_argument("--limit", type=float, default=12, help="seconds for one algorithm")
     parser.add_argument("--large-rows", type=int, default=16, help="a GPU needs some thousands")
-    parser.add_argument("--grid-rows", type=int, default=8, help="of a patching grid")
+    parser.add_argument("--grid-rows", type=int, default=4, help="of a patching grid")
     parser.add_argument("--grid-shapes", nargs="+", default=["short", "no-start"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

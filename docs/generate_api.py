@@ -21,6 +21,8 @@ SHARED_BASES = ("Provider", "Offer")
 """What all offers have is listed once, under the first."""
 SECTIONS = {
     "workflow": "Finding, judging and using circuits",
+    "explanation": "Explaining",
+    "patching": "Patching",
     "pipeline": "Pipelines",
     "data": "Tasks",
     "graph": "Components and scores",

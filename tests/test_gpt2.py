@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from roles import ablated
 
 from circuitkit import (
     Circuit,
@@ -18,6 +19,7 @@ from circuitkit import (
     Task,
     discover_circuit,
     evaluate_circuit,
+    explain,
     get_task,
     graph_at,
 )
@@ -212,3 +214,25 @@ def test_wang_et_als_heads_typed_as_a_list_evaluate_as_plain_hooks_do():
         effect += margin(row, row.prompt, patch) - empty
         gap += margin(row, row.prompt, lambda _, value: value) - empty
     assert len(circuit) == 39 and report.patching_score == pytest.approx(effect / gap, abs=1e-4)
+
+
+def test_heads_get_their_published_roles():
+    published = {
+        "mover": "A9.6 A9.9 A10.0",
+        "negative_mover": "A10.7 A11.10",
+        "inhibition": "A7.9 A8.6 A8.10",
+        "induction": "A5.5 A6.9",
+        "duplicate_token": "A0.1 A3.0",
+        "previous_token": "A4.11",
+    }
+    circuit = discover("gpt2")
+    found = explain(circuit, nodes="A4.11")
+    for role, heads in published.items():
+        assert {found.role_here(head) for head in heads.split()} == {role}
+    assert len(found.with_role("mover")) <= 12 and "A4.11" not in circuit
+    assert abs(found["direct_effects"]["remainder"]) < 0.01
+
+
+def test_ablating_the_induction_heads_that_are_found_destroys_induction():
+    _, (whole, without, *controls) = ablated("EleutherAI/pythia-70m")
+    assert without < 0.1 * whole and min(controls) > 2 * without

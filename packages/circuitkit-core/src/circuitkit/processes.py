@@ -102,6 +102,8 @@ def _launched() -> Processes:
         distributed.init_process_group("gloo", store=own, rank=rank, world_size=count)
         atexit.register(distributed.destroy_process_group)
     group = distributed.new_group(backend="gloo", timeout=PATIENCE)
+    # A group's threads end with its last reference. One that outlives Python can abort the process.
+    atexit.register(_launched.cache_clear)
     return Processes(distributed.get_rank(), distributed.get_world_size(), group)
 
 
