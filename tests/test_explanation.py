@@ -6,7 +6,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from circuitkit import Circuit, Evidence, InputError, Role, discover, explain, register
+from circuitkit import (
+    Circuit,
+    Evidence,
+    Example,
+    InputError,
+    Role,
+    Target,
+    discover,
+    explain,
+    register,
+)
+from circuitkit_algos.places import mentions
 
 import tiny
 from helpers import COLUMNS, MANY_ROWS, ROWS, assert_close, cli, write_task
@@ -120,6 +131,13 @@ def test_circuits_with_no_pairs_or_by_position_are_explained(able, tmp_path, lev
     )
     for circuit in (unpaired, able(discovery__level=level, discovery__positions="spans")):
         assert all(entry["positions"] for entry in explain(circuit, top=3).nodes.values())
+
+
+def test_an_answer_is_found_in_the_prompt_whatever_its_spacing():
+    words = tiny.tokenizer()
+    bare, spaced, other = (words.encode(text)[0] for text in ("The", " the", " is"))
+    example = Example((other, spaced, other), None, (Target((bare,), ()),))
+    assert bare != spaced and mentions(example, words) == [[False, True, False]]
 
 
 def test_an_unknown_node_is_refused(able):

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from roles import ablated
 
 from circuitkit import (
     Circuit,
@@ -25,6 +24,7 @@ from circuitkit import (
 )
 from circuitkit_algos.pruning.general_text import general_text, loss, sample_passages
 from circuitkit_tasks.generated.numbers import year_span
+from roles import ablated
 
 from helpers import IOI_TASK, ROOT, assert_close, real, reference
 

@@ -228,6 +228,10 @@ def test_the_command_writes_labelled_tables_and_a_vector_figure(able_folder, tmp
     assert all(float(cell["low"]) <= float(cell["high"]) for cell in cells)
     figure = Path("p.svg").read_text()
     assert "share of the gap" in figure and "<image" not in figure
+    assert (
+        "holds something else" in cli("patch", *flags, "-o", tmp_path / "rows.csv", status=2).stderr
+    )
+    cli("patch", *flags, "--receivers", "logits", "-o", "p.csv")
     cli("patch", *flags, "--receivers", "logits")
     cli("patch", *flags, "--receivers", "2.0q", "--senders", "A0.*", "--together")
     assert "A0.0 + A0.1" in Path("results/patching_2.csv").read_text()
@@ -247,7 +251,7 @@ def test_patching_the_whole_first_stream_closes_the_whole_gap(able_folder, tmp_p
 def test_a_task_with_no_pairs_is_ablated(able_folder, tmp_path):
     task = write_task(tmp_path, MANY_ROWS, COLUMNS[:2])
     table = patch(able_folder, task, "mlp", num_examples=8)["mlp"]
-    assert table.unit == "change in logit_diff" and table.effect.any()
+    assert table.unit == "fall in logit_diff" and table.effect.any()
     with pytest.raises(InputError, match="Denoising needs corrupted"):
         patch(able_folder, task, direction="denoising")
 

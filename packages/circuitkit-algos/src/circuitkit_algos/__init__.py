@@ -117,12 +117,12 @@ def circuitkit_renderers() -> list[Renderer]:
 def circuitkit_roles() -> list[Role]:
     """Offer the built-in roles. A node that has several is known by the first."""
     summaries = {
+        "negative_mover": "Attends to the answer in the prompt, and writes against it",
         "previous_token": "Attends to the token just before",
         "duplicate_token": "Attends to earlier copies of the present token",
         "induction": "Attends to what followed an earlier copy of the present token",
         "inhibition": "Attends to the foil, and turns the movers away from it",
         "mover": "Attends to the answer in the prompt, and copies it to the output",
-        "negative_mover": "Attends to the answer in the prompt, and writes against it",
         "promoter": "Raises the answer's lead directly, without attending to the answer",
         "suppressor": "Lowers the answer's lead directly, without attending to the answer",
     }

@@ -133,6 +133,8 @@ def _by_name(model: Model, mean: tuple[str, ...], factors: dict[str, float]) -> 
 def _factors(zero: Names, scale: Mapping[Any, Any]) -> dict[str, float]:
     factors = dict.fromkeys(split_names(zero), 0.0)
     for names, typed in scale.items():
+        if twice := factors.keys() & set(split_names(names)):
+            raise InputError(f"{min(twice)} is given two factors; zero it or scale it, once")
         try:
             factors |= dict.fromkeys(split_names(names), converter.structure(typed, float))
         except ValueError as error:

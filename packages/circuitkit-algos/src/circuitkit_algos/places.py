@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import attrs
+from torch import Tensor
 
 from circuitkit import Example
 from circuitkit.data.positions import AROUND_DIFFERENCE, END, by_span, by_token, positions_in
@@ -24,6 +25,12 @@ class Places:
     names: list[str]
     of_tokens: list[list[int]]
     """For each example, the place of each clean token."""
+
+    def by_name(self, values: Tensor) -> dict[str, float]:
+        """Return [place] values by their places' names, without those that are zero."""
+        return {
+            name: value for name, value in zip(self.names, values.tolist(), strict=True) if value
+        }
 
     @classmethod
     def named(cls, labels: list[list[str]]) -> "Places":
@@ -72,16 +79,32 @@ def by_position(by: By, examples: Sequence[Example], tokenizer: Any) -> Places:
     return Places.named(_labels(by_span(examples), examples))
 
 
-def _parts_played(example: Example) -> list[str | None]:
+def mentions(example: Example, tokenizer: Any, foil: bool = False) -> list[list[bool]]:
+    """Say for each scored position which of the prompt's tokens are its answer, or its foil.
+
+    Case and blanks do not count: a reply may spell as "Paris" what the prompt has as " paris".
+    """
+
+    def words(tokens: Sequence[int]) -> list[str | int]:
+        texts = tokenizer.batch_decode([[token] for token in tokens]) if tokens else []
+        return [text.strip().casefold() or token for text, token in zip(texts, tokens, strict=True)]
+
+    prompt = words(example.clean)
+    sought = (set(words(target.wrong if foil else target.right)) for target in example.targets)
+    return [[word in own for word in prompt] for own in sought]
+
+
+def _parts_played(example: Example, tokenizer: Any) -> list[str | None]:
     """What each token is to the task, where it is anything."""
-    stretches, target = _labels(AROUND_DIFFERENCE, [example])[0], example.targets[0]
+    stretches = _labels(AROUND_DIFFERENCE, [example])[0]
+    is_answer, is_foil = (mentions(example, tokenizer, foil)[0] for foil in (False, True))
     other = [example.corrupted[p] for p in example.alignment] if example.corrupted else None
 
     def part(position: int, token: int) -> str | None:
         if stretches[position] == END:
             return END
-        if token in target.right or token in target.wrong:
-            return ANSWER if token in target.right else FOIL
+        if is_answer[position] or is_foil[position]:
+            return ANSWER if is_answer[position] else FOIL
         return DIFFERING if other and other[position] != token else None
 
     return [part(position, token) for position, token in enumerate(example.clean)]
@@ -105,7 +128,9 @@ def by_meaning(examples: Sequence[Example], tokenizer: Any) -> Places:
         labels = [
             [
                 part or texts.get(token, OTHER)
-                for part, token in zip(_parts_played(example), example.clean, strict=True)
+                for part, token in zip(
+                    _parts_played(example, tokenizer), example.clean, strict=True
+                )
             ]
             for example in examples
         ]

@@ -102,6 +102,8 @@ def explain_in(setting: Setting, options: Explain) -> Explanation:
     study = Study(experiment, places, performance, nodes)
     if study.lead_fault:
         experiment.monitor.note(f"There are no direct effects or logit lens: {study.lead_fault}.")
+    if not nodes:
+        experiment.monitor.note("No head or MLP was chosen: the circuit has none, or `top` is 0.")
     entries = describe_nodes(study)
     if scalars:
         whole = getattr(circuit.graph, "whole", circuit.graph)

@@ -2,53 +2,14 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
 from circuitkit import Role
-from circuitkit.data.positions import END, START
 from circuitkit.plugins.registry import registry
-from circuitkit_algos import places
+from circuitkit_algos.explanation import wording
 from circuitkit_algos.explanation.gaze import Gaze
 from circuitkit_algos.explanation.lead import favoured_tokens
 from circuitkit_algos.explanation.study import LEAST_SHARE, Evidence, Node, Study
 
 EXAMPLES = 3
-NEGLIGIBLE = 0.002
-"""A score below this share of the gap is not said to be an effect."""
-_IN_WORDS = {
-    END: "the scored token",
-    START: "the prompt's opening",
-    places.FIRST: "the first token",
-    places.ANSWER: "the answer's token",
-    places.FOIL: "the foil's token",
-    places.DIFFERING: "the tokens that differ",
-    places.OTHER: "other tokens",
-}
-
-
-def in_words(place: str) -> str:
-    """Return a place's name as it reads in a sentence."""
-    return _IN_WORDS.get(place) or place.replace("after_", "the tokens after ")
-
-
-def by_name(names: list[str], values: Tensor) -> dict[str, float]:
-    """Return [place] values by their places' names, without those that are zero."""
-    return {name: value for name, value in zip(names, values.tolist(), strict=True) if value}
-
-
-def role_phrase(role: str, is_head: bool) -> str:
-    """Return a role's name as it follows "is", such as "an induction head"."""
-    words = role.replace("_", " ") + " head" * (is_head and not role.endswith(("er", "or")))
-    return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
-
-
-def _attention(study: Study, gaze: Gaze) -> dict[str, float]:
-    rows = [torch.tensor(row) for row in study.places.of_tokens]
-    place_of = pad_sequence(rows, batch_first=True)[gaze.rows, : gaze.weights.shape[1]]
-    sums = place_of.flatten().bincount(gaze.weights.flatten(), len(study.places.names))
-    return by_name(study.places.names, sums / len(gaze.rows))
 
 
 def _on_examples(study: Study, gaze: Gaze) -> list[dict[str, Any] | None]:
@@ -65,24 +26,17 @@ def _on_examples(study: Study, gaze: Gaze) -> list[dict[str, Any] | None]:
 
 
 def _sentence(study: Study, node: Node, entry: dict[str, Any], held: dict[str, Evidence]) -> str:
-    place, score = in_words(entry["acts_at"]), entry["score"]
-    verb = "helps" if score > 0 else "works against the answer"
-    is_idle = abs(score) < NEGLIGIBLE * abs(study.gap)
-    acting = "hardly acts on this task" if is_idle else f"{verb} at {place}"
+    is_idle = wording.is_idle(study, entry["score"])
+    acting = wording.acting(study, entry["score"], entry["acts_at"])
+    opening = f"{node.name} {'hardly acts on this task' if is_idle else acting}"
     role, evidence = next(iter(held.items()), (None, None))
     if role and evidence and (evidence.on_this_task or is_idle):
-        phrase = role_phrase(role, node.head is not None)
-        acting = acting if is_idle else f"acts at {place}"
-        return f"{node.name} {acting}, and is {phrase}: it {evidence.text}."
-    parts = [f"{node.name} {acting}"]
-    if attention := entry["attention"]:
-        # Attention rests on the first token when a head has nothing to do.
-        target = max(attention, key=lambda name: (name != places.FIRST) * attention[name])
-        parts.append(f"gives {in_words(target)} {attention[target]:.0%} of its attention")
+        phrase = wording.role_phrase(role, node.head is not None)
+        return f"{opening}, and is {phrase}: it {evidence.text}."
+    parts = [opening, *wording.attending(study, node)]
     if (share := entry["direct_share"]) is not None and not is_idle:
         is_direct = abs(share) >= LEAST_SHARE
-        direct = f"writes {share:.0%} of the answer's gain directly"
-        parts.append(direct if is_direct else "acts through later nodes")
+        parts.append(wording.writing(share) if is_direct else "works through later nodes")
     *first, last = parts
     return (f"{', '.join(first)}{',' * (len(first) > 1)} and " if first else "") + f"{last}."
 
@@ -96,10 +50,10 @@ def _describe(study: Study, node: Node, tokens: dict[str, Any]) -> dict[str, Any
     entry = {
         "score": float(scores.sum()),
         "acts_at": study.places.names[study.acts_at(node)],
-        "positions": by_name(study.places.names, scores),
+        "positions": study.places.by_name(scores),
         "direct_effect": None if study.lead_fault else float(study.means["direct"][node.index]),
         "direct_share": study.direct_share(node),
-        "attention": gaze and _attention(study, gaze),
+        "attention": study.attention(node),
         "attention_on_examples": gaze and _on_examples(study, gaze),
         **tokens,
         "roles": list(held),

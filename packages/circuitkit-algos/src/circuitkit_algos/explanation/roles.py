@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from circuitkit import InputError
+from circuitkit_algos.explanation import wording
 from circuitkit_algos.explanation.gaze import Gaze
 from circuitkit_algos.explanation.study import LEAST_SHARE, Evidence, Node, Study
 from circuitkit_algos.patching.paths import Paths
@@ -57,11 +58,10 @@ def _direct(study: Study, node: Node, sign: int, moves: bool) -> Evidence | None
         return None
     least = LEAST_SHARE if moves else WRITER_SHARE
     holds = sign * share >= least and ((weight or 0) >= TOKEN_WEIGHT) == moves
-    text = f"writes {share:.0%} of the answer's gain directly"
-    if share < 0:
-        text = f"takes away {-share:.0%} of the answer's gain directly"
+    looks = wording.attending(study, node)
     if moves:
-        text = f"gives the answer's token {weight:.0%} of its attention, and {text}"
+        looks = [f"gives the answer's token {weight:.0%} of its attention"]
+    text = ", and ".join([*looks, wording.writing(share)])
     values = {"direct_share": share, "attention_on_answer": weight, "threshold": sign * least}
     return Evidence(holds, values, text)
 

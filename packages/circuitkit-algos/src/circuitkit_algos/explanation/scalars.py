@@ -10,8 +10,8 @@ from circuitkit.data.sample import Sample
 from circuitkit.engine.attribution.units import over_tokens
 from circuitkit.engine.checks import check_experiment
 from circuitkit.engine.space import Scalar
+from circuitkit_algos.explanation import wording
 from circuitkit_algos.explanation.lead import Lead, favoured_tokens
-from circuitkit_algos.explanation.nodes import by_name, in_words
 from circuitkit_algos.explanation.study import Study, scores_by_place
 
 ROWS_LISTED = 5
@@ -90,13 +90,12 @@ def describe_scalars(
     for i, name in enumerate(graph.names(torch.tensor(indices))):
         own, place = scores[:, i] / count, study.places.names[places[i]]
         exciting = _exciting_rows(sample, rows, peaks[:, i], positions[:, i])
-        verb = "helps" if own.sum() > 0 else "works against the answer"
-        sentence = f"{name} {verb} at {in_words(place)}" if own.any() else f"{name} has no effect"
+        acting = wording.acting(study, float(own.sum()), place) if own.any() else "has no effect"
         entries[name] = {
-            "sentence": f"{sentence}, and is most excited by {exciting[0]['token']!r}.",
+            "sentence": f"{name} {acting}, and is most excited by {exciting[0]['token']!r}.",
             "score": float(own.sum()),
             "acts_at": place,
-            "positions": by_name(study.places.names, own),
+            "positions": study.places.by_name(own),
             "direct_effect": None if study.lead_fault else float(direct[i]) / count,
             **tokens[i],
             "rows": exciting,

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from circuitkit import Batch, Experiment, Point, Role
 from circuitkit.data.positions import END
 from circuitkit.engine.attribution.units import over_tokens
-from circuitkit.engine.readout import Targets
 from circuitkit.graph.nodes import Nodes
 from circuitkit.models.parts.routed import dense
 from circuitkit.models.parts.sites import Site, Value
@@ -18,7 +18,7 @@ from circuitkit.plugins.registry import registry
 from circuitkit.workflow.performance import Performance
 from circuitkit_algos.explanation.gaze import MOST_TOKENS, Gaze, Head, gazes, gazes_on_repeats
 from circuitkit_algos.explanation.lead import Lead, lead_fault
-from circuitkit_algos.places import Places
+from circuitkit_algos.places import Places, mentions
 
 PATH_POINTS = 3
 QUERIES_PER_ROW, ROWS_FOR_TOKENS = 8, 4
@@ -131,9 +131,20 @@ class Study:
         """Return the node's [place] scores."""
         return self.means["scores"][:, node.index]
 
+    @cached_property
+    def _place_of(self) -> Tensor:
+        """[row, token], padded with -1."""
+        rows = list(map(torch.tensor, self.places.of_tokens))
+        return pad_sequence(rows, batch_first=True, padding_value=-1)
+
+    @cached_property
+    def _is_common(self) -> Tensor:
+        places = torch.arange(len(self.places.names))
+        return (self._place_of[..., None] == places).any(1).float().mean(0) >= 0.5
+
     def acts_at(self, node: Node) -> int:
-        """Return the place where its score is largest, or `end` if it has none anywhere."""
-        sizes = self.scores(node).abs()
+        """Return the place with its largest score, of those that most rows have, or else `end`."""
+        sizes = self.scores(node).abs() * self._is_common
         return int(sizes.argmax()) if sizes.any() else self.end
 
     def outputs(self, node: Node) -> Tensor:
@@ -187,18 +198,34 @@ class Study:
         return None if node.head is None else self._repeats.get((node.layer, node.head))
 
     @cached_property
-    def _targets(self) -> Targets:
-        return Targets.of(self.experiment.examples, torch.device("cpu"))
+    def _mentions(self) -> list[Tensor]:
+        """For the answer and for the foil, [read, key] True where the prompt has it."""
+        examples, tokenizer = self.experiment.examples, self.experiment.model.tokenizer
+        return [
+            pad_sequence(
+                [torch.tensor(read) for e in examples for read in mentions(e, tokenizer, foil)],
+                batch_first=True,
+            )[:, :MOST_TOKENS]
+            for foil in (False, True)
+        ]
 
     def attention_on_answer(self, node: Node, foil: bool = False) -> float | None:
         """Return the scored tokens' attention to the answer, or the foil, in the prompt."""
         if (gaze := self.gaze(node, from_end=True)) is None:
             return None
-        lengths = torch.tensor([len(example.clean) for example in self.experiment.examples])
-        after_last_read = self._targets.example.bincount().cumsum(0)
-        reads = (after_last_read - lengths)[gaze.rows] + gaze.positions
-        sought = (self._targets.wrong if foil else self._targets.right)[reads]
-        return gaze.on((gaze.tokens[..., None] == sought[:, None]).any(-1) & (gaze.tokens >= 0))
+        sizes = [(len(example.clean), len(example.targets)) for example in self.experiment.examples]
+        lengths, reads = torch.tensor(sizes).T
+        return gaze.on(
+            self._mentions[foil][(reads.cumsum(0) - lengths)[gaze.rows] + gaze.positions]
+        )
+
+    def attention(self, node: Node) -> dict[str, float] | None:
+        """Return a head's mean attention to each place, from where it acts."""
+        if (gaze := self.gaze(node)) is None:
+            return None
+        place_of = self._place_of[gaze.rows, : gaze.weights.shape[1]].clamp(min=0)
+        sums = place_of.flatten().bincount(gaze.weights.flatten(), len(self.places.names))
+        return self.places.by_name(sums / len(gaze.rows))
 
     def evidence(self, role: str, node: Node) -> Evidence | None:
         """Return the outcome of any installed role's test. Each is run once for a node."""

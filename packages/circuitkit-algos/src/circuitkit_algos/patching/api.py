@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitkit import Experiment, InputError, Monitor
+from circuitkit import Circuit, Experiment, InputError, Monitor
 from circuitkit.config.conversion import to_plain
 from circuitkit.config.document import from_keywords
 from circuitkit.config.names import Names, split_names
@@ -43,7 +43,10 @@ def _paths(
     paths = Paths(experiment.model, options.receivers, options.through_mlps)
     nodes, chosen = experiment.graph.nodes, paths.can_send
     if options.senders:
-        chosen = chosen & experiment.graph.find(options.senders)
+        named = experiment.graph.find(options.senders)
+        if late := experiment.graph.names(named & ~chosen):
+            experiment.monitor.note(f"Left out, since no receiver comes after: {', '.join(late)}.")
+        chosen = chosen & named
     elif setting.circuit is not None:
         chosen = chosen & setting.circuit.kept_nodes()
     if not chosen.any():
@@ -87,6 +90,8 @@ def _table(
         effects = resampled(-rows if direction == "noising" else rows) / gap
         parts.append(torch.cat([effects[None, ..., 0], interval(effects)]))
     effect, low, high = torch.cat(parts, 1).float()
+    if is_share and not interval(gap)[0] > 0:  # a share of what may be zero has no bounds
+        low = high = torch.full_like(effect, torch.nan)
     base = performance.clean if direction == "noising" else performance.corrupted
     return PatchTable(
         site=site,
@@ -96,7 +101,9 @@ def _table(
         effect=effect,
         low=low,
         high=high,
-        unit=SHARE if is_share else f"change in {performance.metric}",
+        unit=SHARE
+        if is_share
+        else f"{'fall' if direction == 'noising' else 'rise'} in {performance.metric}",
         metric=changes.mean(-1) + (base or 0),
     )
 
@@ -117,7 +124,7 @@ def patch(
     """Patch activations exactly, as grids or along paths.
 
     Args:
-        model: a hub id, a folder, or a loaded transformers model.
+        model: a hub id, a folder, or a loaded transformers model. A `circuit` will do too.
         sites: some of `stream`, `attention`, `mlp`, `heads` (the default), `q`, `k`, `v` and
             `pattern`. The first three have a row for each layer, and the others for each head.
         circuit: gives the default model, task and senders. Its rows are not used.
@@ -138,6 +145,8 @@ def patch(
         raise InputError("Give sites for grids or receivers for paths, but not both")
     if not options.receivers and (options.senders or options.together or options.through_mlps):
         raise InputError("Senders need receivers, such as logits or A9.9<q>")
+    if isinstance(model, Circuit) or str(model).endswith(".pt"):
+        circuit, model = model, None
     if circuit is None and task is None:
         raise InputError("Give a circuit, or a model and a task with `model=` and `task=`")
     setting = Setting.load(circuit, model, task, tokenizer, monitor, **of_model)

@@ -19,6 +19,9 @@ LETTER, BOLD_LETTER, CHIP_HEIGHT, GAP, TITLE_HEIGHT = 6.8, 7.4, 22, 4, 20
 CHIPS_ACROSS, MOST_CHIPS = 5, 30
 SIZES = (10, 20, 50, 100, 200, 500)
 """The smaller pictures that are offered beside the whole one."""
+CROWDED = 150
+QUICK_LAYOUT = {"nslimit": 0.5, "mclimit": 0.1, "splines": "polyline"}
+"""For a picture with more arrows than that."""
 LEAST_ARROW = 0.03
 """Between groups, an arrow is drawn if it has this share of the strongest one's score."""
 
@@ -78,13 +81,12 @@ def _route(arrow: Arrow, spline: str, height: float) -> None:
 
 def _laid_out(title: str, rows: Sequence[list[Box]], arrows: list[Arrow], ranked: bool) -> Diagram:
     """`rows` go from the bottom up. Unless they are `ranked`, they only say which way is up."""
-    effort = (
-        {"nslimit": 2, "mclimit": 0.5} if len(arrows) <= 200 else {"nslimit": 0.3, "mclimit": 0.1}
-    )
+    is_crowded = len(arrows) > CROWDED
+    effort = QUICK_LAYOUT if is_crowded else {"nslimit": 2, "mclimit": 0.5}
     graph = pygraphviz.AGraph(
         directed=True, strict=False, rankdir="BT", ranksep=0.3 if ranked else 0.5, **effort
     )
-    graph.graph_attr.update(nodesep=0.08 if ranked else 0.25)
+    graph.graph_attr.update(nodesep=0.25 if not ranked else 0.045 if is_crowded else 0.08)
     graph.node_attr.update(shape="box", fixedsize=True, label="")
     graph.edge_attr.update(arrowsize=0.6)
     boxes = [box for row in rows for box in row]

@@ -9,20 +9,20 @@ import torch
 from circuitkit import Circuit, InputError, Report, Table
 from circuitkit.engine.positions import PositionedSpace
 from circuitkit.storage.files import shareable
-from circuitkit_algos.explanation.nodes import in_words
 from circuitkit_algos.explanation.result import Explanation
+from circuitkit_algos.explanation.wording import in_words
 from circuitkit_algos.levels.wiring import EdgeGraph
 
 MOST_EDGES = 1000
 """More than this cannot be told apart in one picture."""
 HELPS, OPPOSES, NEUTRAL = "#2878c8", "#d6453d", "#8a93a3"
 ROLE_COLOURS = (
+    "#cc5f9c",
     "#56b4e9",
     "#b79f00",
     "#009e73",
     "#9966dd",
     "#e67e00",
-    "#cc5f9c",
     "#4a7fa5",
     "#a0653c",
 )
@@ -178,7 +178,11 @@ class View:
             words = role.replace("_", " ")
             return f"{words}s" if role.endswith(("er", "or")) else f"{words} {kind}"
         entry = self.explanation.nodes.get(name) if self.explanation else None
-        return f"other {kind} at {in_words(entry['acts_at'])}" if entry else f"other {kind}"
+        return (
+            f"other {kind} at {in_words(entry['acts_at'])}"
+            if entry
+            else f"{kind} not yet explained"
+        )
 
     @cached_property
     def groups(self) -> list[Group]:

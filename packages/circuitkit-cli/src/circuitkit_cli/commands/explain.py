@@ -7,12 +7,19 @@ import rich_click as click
 
 from circuitkit import InputError, write_files
 from circuitkit.config.conversion import to_plain
-from circuitkit.storage.files import check_writable, json_bytes
+from circuitkit.storage.files import check_same_kind, check_writable, json_bytes
 from circuitkit.storage.naming import numbered
+from circuitkit.workflow.rendering import write_page
 from circuitkit_cli.display import console, monitored, say, show_lines, table
 from circuitkit_cli.flags import model_flags
 
 PICTURES = (".svg", ".pdf", ".png")
+
+
+def _check_output(path: Path, starts: dict[str, str], others: tuple[str, ...] = ()) -> None:
+    """`starts` says by suffix how the command's own files begin, so that no data is replaced."""
+    check_writable(path, suffixes=(*starts, *others))
+    check_same_kind(path, starts.get(path.suffix, ""))
 
 
 @click.command()
@@ -31,14 +38,21 @@ PICTURES = (".svg", ".pdf", ".png")
 def explain(circuit: str, output: str | None, **flags: Any) -> None:
     """Say what a CIRCUIT's strongest nodes do: where they act, what they read, and their roles."""
     if output:
-        check_writable(Path(output), [Path(circuit)], (".json", ".html", *PICTURES))
+        _check_output(Path(output), {".json": '{"nodes"'}, (".html", *PICTURES))
     with monitored() as monitor:
+        from circuitkit.workflow.report import stored_report
         from circuitkit_algos.explanation import api
 
         found = api.explain(circuit, monitor=monitor, **flags)
-    if output:
-        found.save(output, figure="roles" if output.endswith(PICTURES) else None)
-    path = output or found.save_beside_circuit()
+    if output and output.endswith(".json"):
+        found.save(output)
+        written = [output]
+    else:
+        written = [str(found.save_beside_circuit())]
+    if output and output not in written:
+        extras = {"explanation": found, "figure": "roles" if output.endswith(PICTURES) else None}
+        written.append(output)
+        write_page(Path(output), found.circuit, stored_report(found.circuit), **extras)
     say(f"Explained on {found['num_examples']:,} rows of {found['task']}\n")
     for entry in found.nodes.values():
         console().print(entry["sentence"])
@@ -47,7 +61,7 @@ def explain(circuit: str, output: str | None, **flags: Any) -> None:
         role: [n for n in found.nodes if found.role_here(n) == role] for role in found["roles"]
     }
     show_lines({role: ", ".join(names) for role, names in by_role.items() if names})
-    say(f"\nWrote {path}")
+    say(f"\nWrote {' and '.join(written)}")
 
 
 @click.command()
@@ -85,9 +99,7 @@ def patch(outputs: tuple[str, ...], sites: str | None, **flags: Any) -> None:
     free = (path for path in numbered(Path("results/patching.csv")) if not path.exists())
     paths = list(map(Path, outputs)) or [next(free)]
     for path in paths:
-        check_writable(
-            path, [flags["circuit"] and Path(flags["circuit"])], (".csv", ".json", *PICTURES)
-        )
+        _check_output(path, {".csv": "site,direction,", ".json": '{"num_examples"'}, PICTURES)
     with monitored() as monitor:
         from circuitkit.workflow.report import describe_performance
         from circuitkit_algos.patching import api
@@ -132,7 +144,7 @@ def generate(
     """Continue a prompt under a CIRCUIT, or with components changed, beside the plain model."""
     factors, named = _pairs("--scale", scale, "A9.9=2"), _pairs("--span", spans, "IO=Mary")
     if output:
-        check_writable(Path(output), [flags["circuit"] and Path(flags["circuit"])], (".json",))
+        _check_output(Path(output), {".json": '{"prompt"'})
     with monitored() as monitor:
         from circuitkit_algos import generation
 

@@ -36,6 +36,16 @@ def check_writable(
         raise InputError(f"Cannot write {path}: {error.strerror}; choose another path") from None
 
 
+def check_same_kind(path: Path, start: str) -> None:
+    """Refuse to replace a file that does not begin as those of the kind to be written do."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not b"".join(file.read(256).split()).startswith(start.encode()):
+                raise InputError(
+                    f"Cannot write {path}: it holds something else; choose another path"
+                )
+
+
 @first_process_only
 def write_files(contents: Mapping[Path, bytes | Iterable[bytes]]) -> None:
     """Replace the files only once all of their new contents are on disk."""

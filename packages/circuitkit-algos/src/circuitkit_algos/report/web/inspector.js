@@ -50,7 +50,7 @@ class Inspector {
     const largest = Math.max(...Object.values(positions).map(Math.abs));
     const places = Object.entries(positions).filter(([, score]) => Math.abs(score) >= 0.01 * largest);
     return [
-      attention && titled(`What it attends to from ${entry.acts_at}`,
+      attention && titled(`What it attends to from ${entry.acts_at === "end" ? "the scored token" : entry.acts_at}`,
         ...this.attentionOnExamples(entry.attention_on_examples),
         bars(strongest(Object.entries(attention)).filter(([, weight]) => weight >= 0.02), percent)),
       rows && titled("The rows that excite it most", ...rows.map((row) =>
