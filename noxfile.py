@@ -14,6 +14,8 @@ PEERS = {
     ],
     "circuitkit": ["circuitkit==0.2.0"],  # PyPI's, which is the other product
     "transformer-lens": ["transformer-lens==4.5.0"],
+    "circuit-tracer": ["circuit-tracer==0.5.0"],
+    "dictionaries": ["sae-lens==6.61.6", "eai-sparsify==1.3.3"],
 }
 
 
@@ -34,13 +36,23 @@ def check(session: nox.Session) -> None:
     session.run("pytest", *workers, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
-@nox.session
-def benchmark(session: nox.Session) -> None:
-    """Time CircuitKit beside the floor and its peers, each in an environment of its own."""
+def run_beside_peers(session: nox.Session, script: str) -> None:
     install(session)
     peers = session.cache_dir / "peers"
     for name, requirements in PEERS.items():
         session.run("python", "-m", "venv", str(peers / name))
         pip = "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt"
         session.run(str(peers / name / "bin/python"), *pip, *requirements, external=True)
-    session.run("python", "benchmarks/speed.py", "--peers", str(peers), *session.posargs)
+    session.run("python", script, "--peers", str(peers), *session.posargs)
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Time CircuitKit beside the floor and its peers, each in an environment of its own."""
+    run_beside_peers(session, "benchmarks/speed.py")
+
+
+@nox.session
+def features(session: nox.Session) -> None:
+    """Compare dictionaries and prompts' graphs with their own libraries'."""
+    run_beside_peers(session, "benchmarks/features.py")

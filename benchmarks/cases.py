@@ -22,6 +22,7 @@ from circuitkit import (
     Pillar,
     Pipeline,
     Workbench,
+    attribution_graph,
     patch,
     read_discovery,
 )
@@ -151,6 +152,18 @@ def explanation(repeats: int = 3, **settings: Any) -> dict[str, float]:
         rounds.append((discovery, seconds(partial(explain_in, setting, Explain()))))
     medians = map(statistics.median, zip(*rounds, strict=True))
     return dict(zip(("discover", "explain"), medians, strict=True))
+
+
+def prompt_graph(model: str, **settings: Any) -> dict[str, Any]:
+    """A pruned graph, from a loaded stock model and the transcoders' files."""
+    stock, found = transformers.AutoModelForCausalLM.from_pretrained(model), []
+
+    def work() -> None:
+        found.append(attribution_graph(stock, monitor=Monitor(quiet=True), **settings))
+        found[0].matrix.pruned(0.8, 0.98)
+
+    result = {"seconds": seconds(work), "peak": peak_bytes()}
+    return result | {"nodes": found[0].unit_names, "active": found[0].active}
 
 
 def shaped(model: str, level: str, **settings: Any) -> dict[str, Any]:

@@ -40,12 +40,10 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> N
 
 class Bench:
     def __init__(self, folder: Path, arguments: argparse.Namespace) -> None:
-        self.folder, self.seed, self.limit = folder, arguments.seed, arguments.limit
-        self.peers, self.large_rows = arguments.peers.absolute(), arguments.large_rows
-        self.grid_rows, self.grid_shapes = arguments.grid_rows, arguments.grid_shapes
+        self.folder, self.arguments, self.peers = folder, arguments, arguments.peers.absolute()
 
     def task(self, shape: str, rows: int) -> Path:
-        return write_task(self.folder, shape, rows, self.seed)
+        return write_task(self.folder, shape, rows, self.arguments.seed)
 
     def _run(self, command: Sequence[Any], limit: float | None = None) -> str:
         result = subprocess.run(
@@ -62,6 +60,9 @@ class Bench:
         self, case: str, shape: str, rows: int, model: str = "gpt2", **settings: Any
     ) -> dict[str, Any]:
         settings |= {"model": model, "task": self.task(shape, rows), "rows": rows}
+        return self.case(case, **settings)
+
+    def case(self, case: str, **settings: Any) -> dict[str, Any]:
         return self._case(sys.executable, HERE / "cases.py", case, **settings)
 
     def peer(self, name: str, **settings: Any) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class Bench:
         table("eap-ig by input", header, (row(*case) for case in cases))
 
     def algorithms(self) -> None:
-        task, limit = self.task("short", 16), self.limit
+        task, limit = self.task("short", 16), self.arguments.limit
         times = [self.ours("algorithms", "short", 16, level=level, limit=limit) for level in LEVELS]
         times.append(self.ours("algorithms", "short", 16, SMOL, level="node", limit=limit))
 
@@ -218,18 +219,18 @@ class Bench:
 
     def patching(self) -> None:
         def row(shape: str) -> tuple[Any, ...]:
-            rows_file = self.task(shape, self.grid_rows).with_name("train.csv")
+            rows_file = self.task(shape, self.arguments.grid_rows).with_name("train.csv")
             other = self.peer("transformer-lens", rows_file=rows_file)
-            ours = self.ours("grid", shape, self.grid_rows)
+            ours = self.ours("grid", shape, self.arguments.grid_rows)
             cells = zip(chain(*ours["metric"]), chain(*other["metric"]), strict=True)
             difference = f"{max(abs(a - b) for a, b in cells):.0e}"
             times = other["seconds"], ours["seconds"]
             return shape, *times, times[0] / times[1], difference
 
         table(
-            f"A layer × head × position grid on {self.grid_rows} rows",
+            f"A layer × head × position grid on {self.arguments.grid_rows} rows",
             ["Prompts", "TransformerLens, s", "Ours, s", "Ratio", "Largest difference"],
-            map(row, self.grid_shapes),
+            map(row, self.arguments.grid_shapes),
         )
 
     def explaining(self) -> None:
@@ -265,12 +266,12 @@ class Bench:
 
     def large(self) -> None:
         def row(model: str, level: str) -> tuple[Any, ...]:
-            found = self.ours("shaped", "short", self.large_rows, model, level=level)
+            found = self.ours("shaped", "short", self.arguments.large_rows, model, level=level)
             figures = found["seconds"], found["seconds"] / found["floor"], found["peak"] / 1e9
             return model, found["device"], level, f"{found['components']:,}", *figures
 
         table(
-            f"Random weights of large shapes, on {self.large_rows:,} rows",
+            f"Random weights of large shapes, on {self.arguments.large_rows:,} rows",
             ["Shape", "Device", "Level", "Components", "Seconds", "× floor", "Peak GB"],
             (row(m, level) for m in ("Llama-3.2-1B", "Llama-3-8B") for level in ("node", "edge")),
         )

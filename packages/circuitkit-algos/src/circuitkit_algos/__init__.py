@@ -20,7 +20,7 @@ from circuitkit_algos import options
 
 @hookimpl
 def circuitkit_levels() -> list[Level]:
-    """Offer the neuron and edge levels."""
+    """Offer the neuron, edge and feature levels."""
     home = "circuitkit_algos.levels"
     return [
         Level(
@@ -35,6 +35,13 @@ def circuitkit_levels() -> list[Level]:
             f"{home}.edges:Edges",
             summary="Each node's output into each later input",
             check=f"{home}.edges:check_edges",
+        ),
+        Level(
+            "feature",
+            f"{home}.features:Features",
+            summary="The features and errors of sparse dictionaries",
+            options=options.FeatureLevel,
+            check=f"{home}.features:check_features",
         ),
     ]
 
@@ -401,6 +408,8 @@ def circuitkit_public_names() -> list[PublicName]:
                 "patching.api:patch": "Patch activations, as grids or along paths",
                 "patching.result:Patching": "What patch returns",
                 "patching.tables:PatchTable": "One of its tables",
+                "prompt_graph.api:attribution_graph": "Find the graph of one prompt",
+                "prompt_graph.api:PromptGraph": "What attribution_graph returns",
                 "generation:generate": "Write text under a circuit or an ablation",
             }.items()
         ),

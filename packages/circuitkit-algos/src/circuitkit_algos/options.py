@@ -336,3 +336,49 @@ class Posing:
 
     chat_template_mode: ChatMode | None = None
     intervention: Literal["patching", "mean", "zero"] | None = None
+
+
+LEAST_VARIANCE_EXPLAINED = 0.2
+
+
+@attrs.frozen
+class Described:
+    """What a stored circuit knows of one dictionary."""
+
+    name: str
+    site: int
+    kind: Literal["normalized", "normed", "heads", "output", "stream"]
+    width: int
+    fingerprint: str
+
+
+@attrs.frozen(kw_only=True)
+class FeatureLevel:
+    """The options of the feature level."""
+
+    dictionaries: tuple[Path, ...] = ()
+    """Folders, files or hub ids."""
+    dictionary_sites: tuple[str, ...] = ()
+    """One for each, in place of what its files say."""
+    centred: bool | None = None
+    """Whether they were trained on a stream with its mean taken out. By default, as they say."""
+    least_variance_explained: float = attrs.field(default=LEAST_VARIANCE_EXPLAINED, eq=False)
+    described: tuple[Described, ...] = ()
+    """Filled in from the files."""
+
+
+@attrs.frozen(kw_only=True)
+class PromptGraphOptions:
+    """The settings of `attribution_graph`."""
+
+    target: str | None = None
+    """One next token to explain, in place of the likeliest."""
+    max_nodes: int | None = attrs.field(default=None, validator=at_least(1))
+    node_threshold: float = attrs.field(default=0.8, validator=is_fraction)
+    edge_threshold: float = attrs.field(default=0.98, validator=is_fraction)
+    check: int = attrs.field(default=20, validator=at_least(0))
+    """How many of the strongest nodes are ablated, and of random ones."""
+    seed: int = attrs.field(default=0, validator=at_least(0))
+    least_variance_explained: float = LEAST_VARIANCE_EXPLAINED
+    chat_template_mode: ChatMode = "off"
+    reply_prefix: str = ""

@@ -32,6 +32,7 @@ def circuitkit_commands() -> list[Command]:
             summary="Draw a circuit as a page to explore, or as a figure",
         ),
         Command("explain", f"{home}.explain:explain", summary="Say what a circuit's nodes do"),
+        Command("graph", f"{home}.graph:graph", summary="Find the attribution graph of one prompt"),
         Command("patch", f"{home}.explain:patch", summary="Patch activations, as grids or paths"),
         Command(
             "generate",

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -8,6 +9,7 @@ import rich_click as click
 
 from circuitkit import InputError, Monitor
 from circuitkit.config.yaml_file import parse_yaml
+from circuitkit.storage.files import check_same_kind, check_writable
 
 if TYPE_CHECKING:
     from circuitkit import Circuit
@@ -25,6 +27,19 @@ def parse_settings(
         key = key if key.partition(".")[0] in sections else default + key
         values[key] = parse_yaml(text, f"--set {key}")[0]
     return values
+
+
+def parse_pairs(flag: str, texts: tuple[str, ...], example: str) -> dict[str, str]:
+    """Read a flag that is given as NAME=VALUE."""
+    if wrong := [text for text in texts if "=" not in text]:
+        raise InputError(f"{flag} takes pairs such as {example}; got '{wrong[0]}'")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def check_output(path: Path, starts: dict[str, str], others: tuple[str, ...] = ()) -> None:
+    """Refuse a path now. `starts` says by suffix how the command's own files begin."""
+    check_writable(path, suffixes=(*starts, *others))
+    check_same_kind(path, starts.get(path.suffix, ""))
 
 
 def parse_keywords(settings: tuple[str, ...], reserved: set[str]) -> dict[str, Any]:

@@ -99,6 +99,8 @@ def verdicts(model: Model) -> dict[str, Verdict]:
         f"{level} level": _verdict(partial(check_level, model, level), details.get(level, ""))
         for level in levels
     }
+    # Its own check needs the dictionaries, and this is all that it asks of a model.
+    found["feature level"] = _verdict(partial(model.require, "stream", "it"))
 
     def rules() -> None:
         model.require("rules", "them")

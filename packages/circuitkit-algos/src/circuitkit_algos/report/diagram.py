@@ -37,11 +37,14 @@ class Box:
     members: list["Box"] = attrs.Factory(list)
     x: float = 0
     y: float = 0
+    id: str | None = None
+    """A node's whole name."""
 
     @classmethod
     def of_node(cls, name: str, role: str | None = None) -> "Box":
         """Return one that fits a node's name."""
-        return cls(name, LETTER * max(5, len(name)) + 10, CHIP_HEIGHT, role)
+        label = name.replace("blocks.", "").replace("hook_", "")
+        return cls(label, LETTER * max(5, len(label)) + 10, CHIP_HEIGHT, role, id=name)
 
 
 @attrs.define
@@ -122,7 +125,9 @@ def _laid_out(title: str, rows: Sequence[list[Box]], arrows: list[Arrow], ranked
 def by_node(view: View, count: int) -> Diagram:
     """Draw the strongest edges or, at any other level, nodes. Each site has a row."""
     edges, total, noun = view.edges(count), len(view.kept_nodes), "nodes"
-    names = view.kept_nodes[:count]
+    names = view.drawable[:count]
+    if view.features:
+        total, noun = len(view.drawn), "components"
     if view.has_edges:
         names = list(dict.fromkeys(end for edge in edges for end in (edge.source, edge.target)))
         total, noun = len(view.drawn), "edges"
@@ -138,13 +143,13 @@ def by_node(view: View, count: int) -> Diagram:
 
 def sizes(view: View, most: int) -> list[int]:
     """Return the counts that the page can draw, which rise by like factors."""
-    whole = min(most, len(view.drawn) if view.has_edges else len(view.kept_nodes))
+    whole = min(most, len(view.drawn) if view.has_edges else len(view.drawable))
     return [size for size in SIZES if 1.25 * size < whole] + [whole]
 
 
 def _group_box(label: str, names: list[str], role: str | None) -> Box:
     chips = [Box.of_node(name, role) for name in names[:MOST_CHIPS]]
-    label = label[0].upper() + label[1:]
+    label = label[0].upper() + label[1:].replace("blocks.", "").replace("hook_", "")
     label += f" ({len(chips)} of {len(names)})" * (len(names) > len(chips))
     step, across = max(chip.width for chip in chips) + GAP, min(len(chips), CHIPS_ACROSS)
     height = TITLE_HEIGHT + -(-len(chips) // across) * (CHIP_HEIGHT + GAP) + GAP
@@ -188,4 +193,6 @@ def by_role(view: View) -> Diagram:
     )
     rows = [[Box.of_node("input")], *middle, [Box.of_node("logits")]]
     title = f"All {len(view.kept_nodes):,} nodes, by role"
+    if view.features:
+        title = f"The {len(view.features):,} strongest of {len(view.drawn):,} components, by role"
     return _laid_out(title, rows, arrows, ranked=not arrows)

@@ -42,7 +42,7 @@ def _components(view: View) -> list[dict[str, Any]]:
     order = circuit.kept_indices()[:MOST_COMPONENTS]
     columns = graph.names(order), circuit.values[order].tolist(), graph.node_of[order].tolist()
     return [
-        {"name": name, "score": score, "node": graph.nodes.names[node]}
+        {"name": name, "score": score, "node": None if view.features else graph.nodes.names[node]}
         for name, score, node in zip(*columns, strict=True)
     ]
 

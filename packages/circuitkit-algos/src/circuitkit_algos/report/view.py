@@ -11,8 +11,10 @@ from circuitkit.engine.positions import PositionedSpace
 from circuitkit.storage.files import shareable
 from circuitkit_algos.explanation.result import Explanation
 from circuitkit_algos.explanation.wording import in_words
+from circuitkit_algos.levels.feature_graph import FeatureGraph
 from circuitkit_algos.levels.wiring import EdgeGraph
 
+MOST_FEATURES = 200
 MOST_EDGES = 1000
 """More than this cannot be told apart in one picture."""
 HELPS, OPPOSES, NEUTRAL = "#2878c8", "#d6453d", "#8a93a3"
@@ -110,6 +112,19 @@ class View:
         return isinstance(self.drawn.graph, EdgeGraph)
 
     @cached_property
+    def features(self) -> dict[str, float]:
+        """At the feature level, the depths of the strongest kept components, which are drawn."""
+        if not isinstance(graph := self.drawn.graph, FeatureGraph):
+            return {}
+        indices = self.drawn.kept_indices()[:MOST_FEATURES]
+        return dict(zip(graph.names(indices), graph.depths_at(indices), strict=True))
+
+    @property
+    def drawable(self) -> list[str]:
+        """What has a box, strongest first."""
+        return list(self.features) or self.kept_nodes
+
+    @cached_property
     def nodes(self) -> dict[str, dict[str, Any]]:
         """Every node's score, how many of its components are kept, and their total magnitude."""
         circuit, graph = self.drawn, self.drawn.graph
@@ -156,6 +171,8 @@ class View:
 
     def depth(self, name: str) -> float:
         """Return where a node or an edge's target comes in the forward pass."""
+        if name in self.features:
+            return self.features[name]
         if name == "logits":
             return len(self.drawn.graph.nodes.per_site)
         if name.endswith("*"):
@@ -173,6 +190,9 @@ class View:
         return {role: ROLE_COLOURS[i % len(ROLE_COLOURS)] for i, role in enumerate(roles)}
 
     def _label(self, name: str) -> str:
+        if name not in self.nodes:
+            site, _, feature = name.rpartition(":")
+            return "errors" if feature == "error" else f"features of {site}"
         kind = "heads" if name.startswith("A") else "MLPs"
         if role := self.role_of(name):
             words = role.replace("_", " ")
@@ -188,12 +208,12 @@ class View:
     def groups(self) -> list[Group]:
         """The kept nodes by role, in forward order. `input` is in none."""
         members: dict[str, list[str]] = {}
-        for name in self.kept_nodes if self.explanation else ():
+        for name in self.drawable if self.explanation else ():
             if name != "input":
                 members.setdefault(self._label(name), []).append(name)
 
         def mean_depth(names: list[str]) -> float:
-            weights = [self.nodes[name]["strength"] + 1e-12 for name in names]
+            weights = [self.nodes.get(name, {}).get("strength", 0) + 1e-12 for name in names]
             return sum(w * self.depth(n) for w, n in zip(weights, names, strict=True)) / sum(
                 weights
             )

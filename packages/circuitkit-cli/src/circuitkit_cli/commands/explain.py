@@ -5,21 +5,15 @@ from typing import Any
 
 import rich_click as click
 
-from circuitkit import InputError, write_files
+from circuitkit import write_files
 from circuitkit.config.conversion import to_plain
-from circuitkit.storage.files import check_same_kind, check_writable, json_bytes
+from circuitkit.storage.files import json_bytes
 from circuitkit.storage.naming import numbered
 from circuitkit.workflow.rendering import write_page
 from circuitkit_cli.display import console, monitored, say, show_lines, table
-from circuitkit_cli.flags import model_flags
+from circuitkit_cli.flags import check_output, model_flags, parse_pairs
 
 PICTURES = (".svg", ".pdf", ".png")
-
-
-def _check_output(path: Path, starts: dict[str, str], others: tuple[str, ...] = ()) -> None:
-    """`starts` says by suffix how the command's own files begin, so that no data is replaced."""
-    check_writable(path, suffixes=(*starts, *others))
-    check_same_kind(path, starts.get(path.suffix, ""))
 
 
 @click.command()
@@ -38,7 +32,7 @@ def _check_output(path: Path, starts: dict[str, str], others: tuple[str, ...] = 
 def explain(circuit: str, output: str | None, **flags: Any) -> None:
     """Say what a CIRCUIT's strongest nodes do: where they act, what they read, and their roles."""
     if output:
-        _check_output(Path(output), {".json": '{"nodes"'}, (".html", *PICTURES))
+        check_output(Path(output), {".json": '{"nodes"'}, (".html", *PICTURES))
     with monitored() as monitor:
         from circuitkit.workflow.report import stored_report
         from circuitkit_algos.explanation import api
@@ -99,7 +93,7 @@ def patch(outputs: tuple[str, ...], sites: str | None, **flags: Any) -> None:
     free = (path for path in numbered(Path("results/patching.csv")) if not path.exists())
     paths = list(map(Path, outputs)) or [next(free)]
     for path in paths:
-        _check_output(path, {".csv": "site,direction,", ".json": '{"num_examples"'}, PICTURES)
+        check_output(path, {".csv": "site,direction,", ".json": '{"num_examples"'}, PICTURES)
     with monitored() as monitor:
         from circuitkit.workflow.report import describe_performance
         from circuitkit_algos.patching import api
@@ -113,12 +107,6 @@ def patch(outputs: tuple[str, ...], sites: str | None, **flags: Any) -> None:
         cells = ((name, place, str(effect)) for name, place, effect in each.strongest())
         table(["Component", "Position", "Effect [95% interval]"], cells)
     say(f"\nWrote {' and '.join(map(str, paths))}")
-
-
-def _pairs(flag: str, texts: tuple[str, ...], example: str) -> dict[str, str]:
-    if wrong := [text for text in texts if "=" not in text]:
-        raise InputError(f"{flag} takes pairs such as {example}; got '{wrong[0]}'")
-    return dict(text.split("=", 1) for text in texts)
 
 
 @click.command()
@@ -142,9 +130,12 @@ def generate(
     scale: tuple[str, ...], spans: tuple[str, ...], output: str | None, **flags: Any
 ) -> None:
     """Continue a prompt under a CIRCUIT, or with components changed, beside the plain model."""
-    factors, named = _pairs("--scale", scale, "A9.9=2"), _pairs("--span", spans, "IO=Mary")
+    factors, named = (
+        parse_pairs("--scale", scale, "A9.9=2"),
+        parse_pairs("--span", spans, "IO=Mary"),
+    )
     if output:
-        _check_output(Path(output), {".json": '{"prompt"'})
+        check_output(Path(output), {".json": '{"prompt"'})
     with monitored() as monitor:
         from circuitkit_algos import generation
 

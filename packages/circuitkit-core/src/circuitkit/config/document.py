@@ -118,12 +118,17 @@ class Document:
     def read_own(self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
         """Read only a `cls`'s own keys from a section that it shares with others.
 
-        A field of type `Path` is an input file, which must exist.
+        A field of type `Path` is an input file, which must exist. In a list of them, what is not
+        found is left as typed, for it may be a hub id.
         """
         own = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[arg-type, type-var]
         given = {key: value for key, value in values.items() if key in own}
         for key, value in given.items():
-            if value and Path in (own[key].type, *typing.get_args(own[key].type)):
+            if value and own[key].type == tuple[Path, ...]:
+                typed = self.read(tuple[str, ...], value, *path, key) or ()
+                found = ((name, self.locate(name, *path, key).absolute()) for name in typed)
+                given[key] = [file if file.exists() else name for name, file in found]
+            elif value and Path in (own[key].type, *typing.get_args(own[key].type)):
                 given[key] = self.locate(str(value), *path, key).absolute()
                 if not given[key].is_file():
                     self.fault((*path, key), f"there is no file at {given[key]}")

@@ -40,6 +40,7 @@ class _ByPosition(GradientSum):
         self.whole.add(probe, gradients, copy)
 
     def multiply(self, delta: Values, groups: Groups | None) -> Tensor:
+        self.whole.on_corrupted = self.on_corrupted
         position_of, count = self.runs.by_position(self.positions, self.on_corrupted)
         if groups is None:
             return self.whole.multiply(delta, (position_of, count)).flatten()
@@ -57,6 +58,7 @@ class PositionedSpace(ComponentSpace):
         self.whole, self.positions, self.count = whole, positions, len(positions.names)
         self.noun, self.shape_keys = f"{whole.noun} by position", whole.shape_keys
         self.lists_scores, self.records_neurons = whole.lists_scores, whole.records_neurons
+        self.is_sparse = whole.is_sparse
         if self.size > MOST_COMPONENTS:
             raise InputError(
                 f"{whole.size:,} {whole.noun} at {self.count} positions are over the limit of "
@@ -119,6 +121,10 @@ class PositionedSpace(ComponentSpace):
             group_of = masks.token_groups * self.count + group_of
         values = self.by_position(masks.values).flatten(1, 2)
         return self.whole.masking(runs, Masks(values, group_of, masks.purpose))
+
+    def check_rows(self, experiment: Any) -> None:
+        """Make the level's own check."""
+        self.whole.check_rows(experiment.but(positions=None))
 
     def floats_per_token(self) -> int:
         """Return the level's own estimate."""

@@ -28,6 +28,7 @@ def _metric_at_both_ends(experiment: Experiment) -> Tensor:
 def make_ready(experiment: Experiment) -> None:
     """Check the model for this job, and settle its precision."""
     check_experiment(experiment)
+    experiment.graph.check_rows(experiment)
     _settle_precision(experiment)
 
 

@@ -78,6 +78,9 @@ class ComponentSpace(Graph):
         """Return a component as a `Scalar`, if it is one. `explain` then describes it."""
         return None
 
+    def check_rows(self, experiment: Any) -> None:
+        """Raise `InputError` if the components do not suit an `Experiment`'s rows."""
+
     def floats_per_token(self) -> int:
         """Estimate what a differentiated pass and two recorded ones hold for a token in a layer."""
         shape = self.shape

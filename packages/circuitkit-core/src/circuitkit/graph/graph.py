@@ -37,6 +37,9 @@ class Graph(abc.ABC):
     """What its components are called, in the plural."""
     lists_scores: bool = True
     """Whether `_scores.json` names every component's score. If not, it has their sums by node."""
+    is_sparse: bool = False
+    """Whether most components are never active. Those that score zero are then not listed, and
+    random circuits are drawn from the others."""
     shape_keys: tuple[str, ...] = ("layers", "heads", "d_model", "d_head", "d_mlp")
     """The sizes in which a model must agree with `shape` for a circuit to fit it."""
     positions: Positions | None = None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from circuitkit.models.model import Model
 
 LARGEST_READ = 2**20
-"""A plugin's larger files are known by their size and time."""
+"""A folder's larger files are known by their size and time."""
 
 _first_digests: dict[str, str] = {}
 
@@ -41,13 +41,22 @@ def _package_files(package: str) -> Iterator[tuple[str, Path]]:
         yield from ((path.name, path) for path in sorted(Path(spec.origin).parent.glob("*.py")))
 
 
-def _package_digests(package: str) -> tuple[str, str]:
-    """As this process first saw it and as it is now, since either may be the code that runs."""
+def _files_digest(files: Iterable[tuple[str, Path]]) -> str:
     contents = []
-    for name, path in _package_files(package):
+    for name, path in files:
         size, time = path.stat().st_size, path.stat().st_mtime_ns
         contents.append((name, file_digest(path) if size <= LARGEST_READ else (size, time)))
-    return _first_digests.setdefault(package, digest(contents)), digest(contents)
+    return digest(contents)
+
+
+def _folder_digest(folder: Path) -> str:
+    return _files_digest((str(path), path) for path in sorted(folder.rglob("*")) if path.is_file())
+
+
+def _package_digests(package: str) -> tuple[str, str]:
+    """As this process first saw it and as it is now, since either may be the code that runs."""
+    now = _files_digest(_package_files(package))
+    return _first_digests.setdefault(package, now), now
 
 
 def _words(value: Any) -> Iterator[str]:
@@ -86,7 +95,7 @@ def content_key(inputs: Any, context: Context | None = None) -> str | None:
 
     def content(value: Any) -> Any:
         if isinstance(value, Path):
-            return file_digest(value)
+            return _folder_digest(value) if value.is_dir() else file_digest(value) or str(value)
         if isinstance(value, Task):
             rest = {"rows": _rows_inputs(value, context), "test_rows": None, "spec": None}
             return attrs.asdict(value, recurse=False) | rest

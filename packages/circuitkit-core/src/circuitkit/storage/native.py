@@ -65,15 +65,18 @@ def _summary(circuit: ScoredGraph) -> Iterator[bytes]:
     graph, values = circuit.graph, circuit.values
     if not graph.lists_scores:
         graph, values = graph_at("node", graph.shape), graph.per_node(values)
+    listed, pruned = torch.arange(graph.size), circuit.pruned_indices()
+    if graph.is_sparse:
+        listed, pruned = listed[values != 0], pruned[values[pruned] != 0]
     yield json_bytes(head).removesuffix(b"\n}\n") + b',\n "scores": {'
     yield from _members(
-        torch.arange(graph.size),
+        listed,
         lambda part: dict(zip(graph.names(part), values[part].tolist(), strict=True)),
     )
     yield b'\n },\n "kept": ['
     yield from _members(circuit.kept_indices(), circuit.graph.names)
     yield b'\n ],\n "pruned": ['
-    yield from _members(circuit.pruned_indices(), circuit.graph.names)
+    yield from _members(pruned, circuit.graph.names)
     yield b"\n ]\n}\n"
 
 

@@ -187,7 +187,9 @@ class Evaluation:
     def random_scores(self, count: int) -> Iterator[Tensor]:
         """Yield `count` random rankings, which are the same for the same seed."""
         draws = torch.Generator().manual_seed(self.experiment.seed)
-        return (torch.randperm(len(self.mask), generator=draws).double() for _ in range(count))
+        size = len(self.mask)
+        first = size * (self.circuit.values != 0) if self.circuit.graph.is_sparse else 0
+        return (torch.randperm(size, generator=draws).double() + first for _ in range(count))
 
     def on(self, task: Task, stage: str) -> "Evaluation":
         """Return the same circuit on as many rows of another task, none seen by discovery."""

@@ -78,7 +78,7 @@ class Explorer {
   // Shows one node, or with null the overview. A node that is not drawn brings up a larger picture.
   select(name) {
     this.chosen = name;
-    const size = this.view.byNode.findIndex(({ boxes }) => boxes.some(({ label }) => label === name));
+    const size = this.view.byNode.findIndex(({ boxes }) => boxes.some(({ id }) => id === name));
     if (size >= 0 && !this.picture.boxes.has(name)) {
       this.mode.value = "node";
       this.size.value = Math.max(size, this.size.value);
@@ -123,9 +123,9 @@ class Explorer {
     return `${source} → ${target}${port ? ` (${PORTS[port]})` : ""}${amount}`;
   }
 
-  styleOf({ label, role }) {
+  styleOf({ id, role }) {
     if (role) return `--colour: ${this.view.colours[role]}`;
-    const score = this.view.nodes[label]?.score;
+    const score = (this.components.get(id) ?? this.view.nodes[id])?.score;
     return score && !this.view.groups.length ? tinted(score, this.view.limit) : "--colour: var(--faint); --tint: 12%";
   }
 }

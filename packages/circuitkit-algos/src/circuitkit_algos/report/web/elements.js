@@ -51,6 +51,18 @@ function bars(rows, format = signed) {
   ]));
 }
 
+const MOST_BARS = 12;
+const titled = (title, ...contents) => [html("h3", {}, title), ...contents];
+const strongest = (rows) => [...rows].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
+
+// The strongest bars, with the rest a click away.
+function foldedBars(rows) {
+  const box = html("div", {}, bars(rows.slice(0, MOST_BARS)));
+  const unfold = () => box.replaceChildren(bars(rows));
+  if (rows.length > MOST_BARS) box.append(html("button", { type: "button", onclick: unfold }, `Show all ${rows.length}`));
+  return box;
+}
+
 document.getElementById("theme").addEventListener("click", () => {
   const style = document.documentElement.style;
   const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;

@@ -1,15 +1,4 @@
-const MOST_BARS = 12;
-const titled = (title, ...contents) => [html("h3", {}, title), ...contents];
 const spelled = (role) => role.replaceAll("_", " ");
-const strongest = (rows) => [...rows].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
-
-// The strongest bars, with the rest a click away.
-function foldedBars(rows) {
-  const box = html("div", {}, bars(rows.slice(0, MOST_BARS)));
-  const unfold = () => box.replaceChildren(bars(rows));
-  if (rows.length > MOST_BARS) box.append(html("button", { type: "button", onclick: unfold }, `Show all ${rows.length}`));
-  return box;
-}
 
 // The panel beside the picture. `explorer` gives it chips that choose a node.
 class Inspector {

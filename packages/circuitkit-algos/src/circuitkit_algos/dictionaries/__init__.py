@@ -1,0 +1,1 @@
+"""Sparse dictionaries: autoencoders and transcoders, and their files."""

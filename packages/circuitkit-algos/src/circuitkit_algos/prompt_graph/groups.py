@@ -1,0 +1,40 @@
+"""Label a graph's most influential nodes, and group those that are alike."""
+
+import torch
+from torch import Tensor
+
+from circuitkit_algos.explanation.lead import favoured_tokens
+from circuitkit_algos.prompt_graph.influence import Matrix
+from circuitkit_algos.prompt_graph.units import Units
+
+LIKENESS = 0.7
+"""The cosine between two nodes' outgoing edges, each weighted by its target's influence."""
+
+
+def promoted_tokens(units: Units, matrix: Matrix, chosen: Tensor) -> dict[int, list[str]]:
+    """Return the tokens whose logits each of these nodes raises most, by its direct path."""
+    chosen = chosen.sort().values
+    nodes, outputs = matrix.nodes[chosen], []
+    for layer, own in nodes.by_layer():
+        outputs += (
+            torch.stack([part for _, part in units.outputs(layer, nodes[own])]).sum(0).split(1)
+        )
+    found = favoured_tokens(units.run.model, [(output, None) for output in outputs])
+    return {node: each["promotes"] for node, each in zip(chosen.tolist(), found, strict=True)}
+
+
+def like_nodes(matrix: Matrix, chosen: Tensor) -> list[list[int]]:
+    """Return groups of two or more. `chosen` has the most influential first, and each leads one.
+
+    Nodes are alike if they are at one position, and send the same to the same later nodes.
+    """
+    sent = torch.nn.functional.normalize(matrix.values[:, chosen] * matrix.worth[:, None], dim=0)
+    positions = matrix.nodes.positions[chosen]
+    is_alike = (sent.T @ sent >= LIKENESS) & (positions[:, None] == positions)
+    is_free, groups = torch.ones_like(chosen).bool(), []
+    for leader in range(len(chosen)):
+        if is_free[leader] and (members := is_alike[leader] & is_free).sum() > 1:
+            groups.append(chosen[members].tolist())
+            is_free &= ~members
+        is_free[leader] = False
+    return groups
