@@ -1,12 +1,12 @@
 """What is timed through Python. `python cases.py NAME JSON` prints one case's result as JSON."""
 
 import json
-import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -52,7 +52,8 @@ SHAPES = {
 def peak_bytes() -> int:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not getrusage, which also counts the parent's memory from before this process began.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def seconds(work: Callable[[], Any]) -> float:

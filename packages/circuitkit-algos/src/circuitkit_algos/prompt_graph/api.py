@@ -13,10 +13,13 @@ from torch import Tensor
 from circuitkit import Experiment, InputError, Monitor, Readout, Runs, write_files
 from circuitkit.config.conversion import to_plain
 from circuitkit.config.document import from_keywords
+from circuitkit.config.sections import ModelConfig
 from circuitkit.engine.checks import check_experiment, check_level, refusing
 from circuitkit.models.kernels.products import default_torch_modes
 from circuitkit.storage.files import shareable
+from circuitkit.workflow.loading import load_model, name_and_stock
 from circuitkit.workflow.one_prompt import prompt_example
+from circuitkit.workflow.plans.flat import MODEL_KEYS
 from circuitkit.workflow.rendering import framed
 from circuitkit_algos.dictionaries.dictionary import Dictionary
 from circuitkit_algos.dictionaries.fit import check_places, check_variance, errors
@@ -32,7 +35,6 @@ from circuitkit_algos.prompt_graph.neurons import Neurons
 from circuitkit_algos.prompt_graph.result import PrunedGraph
 from circuitkit_algos.prompt_graph.units import Units
 from circuitkit_algos.prompt_graph.viewer import viewer_json
-from circuitkit_algos.setting import Setting, take_model_keys
 
 MOST_TOKENS = 2048
 MOST_LOGITS, LOGIT_PROBABILITY = 10, 0.95
@@ -150,8 +152,8 @@ def _matrix(
     room = MATRIX_FLOATS // cap - (run.model.shape.layers + 1) * length
     if room < cap:
         raise InputError(f"{cap:,} nodes on {length:,} tokens are too many; lower max_nodes")
-    logits = run.logit_gradients(tokens)
-    nodes, active = strongest_nodes(units, logits, chances, room if units.is_sparse else cap)
+    logits, count = run.logit_gradients(tokens), room if units.is_sparse else cap
+    nodes, active = strongest_nodes(units, logits, chances, count)
 
     def progress(fraction: float) -> None:
         monitor.progress("Finding edges", fraction)
@@ -179,33 +181,35 @@ def attribution_graph(
             `least_variance_explained`, `chat_template_mode`, `reply_prefix`, and the keys of a
             config's `model` section.
     """
-    of_model = take_model_keys(settings)
+    (name, stock), monitor = name_and_stock(model), monitor or Monitor()
+    of_model = {key: settings.pop(key, None) for key in MODEL_KEYS}
     of_model["precision"] = "float32"  # an edge is far smaller than rounding in any other
+    config = from_keywords(ModelConfig, name=name, **of_model)
     is_one = isinstance(transcoders, str | os.PathLike)
     sources: list[Any] = [transcoders] if is_one else list(transcoders or ())
     options = from_keywords(PromptGraphOptions, **settings)
     dictionaries = load_dictionaries(sources) if sources else ()
-    bench = Setting.load(None, model, None, tokenizer, monitor, **of_model).bench
+    engine = load_model(config, monitor, stock, tokenizer, frugal=True)
     posing = {
         "chat_template_mode": options.chat_template_mode,
         "reply_prefix": options.reply_prefix,
     }
-    example = prompt_example(bench.model, posing, prompt)
+    example = prompt_example(engine, posing, prompt)
     if example.length > MOST_TOKENS:
         raise InputError(f"A graph takes {MOST_TOKENS:,} tokens, and this has {example.length:,}")
-    experiment = Experiment(bench.model, [example], Readout.right, "node", "zero", everywhere=True)
+    experiment = Experiment(engine, [example], Readout.right, "node", "zero", everywhere=True)
     check_experiment(experiment)
-    check_level(bench.model, "edge")
+    check_level(engine, "edge")
     runs = experiment.batch([0])
     tokens, chances = _logit_tokens(runs, options.target)
-    units = _units(runs, dictionaries, options, bench.monitor)
-    matrix, active = _matrix(units, tokens, chances, options.max_nodes, bench.monitor)
+    units = _units(runs, dictionaries, options, monitor)
+    matrix, active = _matrix(units, tokens, chances, options.max_nodes, monitor)
     units.run.attention.clear()  # the patterns are most of the memory
     interventions = Interventions(units, matrix, int(tokens[0]))
     graph = PromptGraph(
-        model=shareable(bench.model.name),
+        model=shareable(engine.name),
         prompt=prompt,
-        tokens=[bench.model.tokenizer.decode([token]) for token in example.clean],
+        tokens=[engine.tokenizer.decode([token]) for token in example.clean],
         transcoders=shareable(list(map(str, sources))),
         active=active,
         matrix=matrix,

@@ -12,8 +12,13 @@ LIKENESS = 0.7
 
 
 def promoted_tokens(units: Units, matrix: Matrix, chosen: Tensor) -> dict[int, list[str]]:
-    """Return the tokens whose logits each of these nodes raises most, by its direct path."""
-    chosen = chosen.sort().values
+    """Return the tokens whose logits each of these nodes raises most, by its direct path.
+
+    A node that works mostly through later ones is left out, as those tokens would mean nothing.
+    """
+    logits = slice(len(matrix.nodes), None)
+    direct = matrix.worth[logits] @ matrix.values[logits, chosen].abs()
+    chosen = chosen[2 * direct >= matrix.influence[chosen]].sort().values
     nodes, outputs = matrix.nodes[chosen], []
     for layer, own in nodes.by_layer():
         outputs += (

@@ -30,8 +30,8 @@ def _arrow(source: dict[str, Any], target: dict[str, Any], weight: float) -> dic
 
 def _diagram(graph: PrunedGraph, count: int) -> dict[str, Any]:
     """The most influential units and errors, with the tokens that they read and the logits."""
-    inner = [node for node in graph.nodes.values() if node.kind in ("unit", "error")]
-    names = {node.name for node in (*inner[:count], *graph.logits)}
+    units, errors = ([n for n in graph.nodes.values() if n.kind == k] for k in ("unit", "error"))
+    names = {node.name for node in (*units[:count], *errors[: count // 8], *graph.logits)}
     into = (e for e in graph.edges if e[1] in names and (e[0] in names or e[0].startswith("token")))
     edges = heapq.nlargest(EDGES_PER_NODE * count, into, lambda e: abs(e[2]) * graph.worth[e[1]])
     nodes = [graph.nodes[name] for name in names | {source for source, _, _ in edges}]
@@ -74,7 +74,7 @@ def _diagram(graph: PrunedGraph, count: int) -> dict[str, Any]:
         text = {-1: "token", last: "logit"}.get(layer, f"L{layer}")
         notes.append({"x": LEFT / 2 - 6, "y": ROW * (row + 0.5), "text": text})
     return {
-        "title": f"The {min(count, len(inner)):,} most influential of {len(inner):,} nodes",
+        "title": f"The {min(count, len(units)):,} most influential of {len(units):,} {graph.noun}s",
         "boxes": list(boxes.values()),
         "arrows": [
             _arrow(boxes[source], boxes[target], weight) for source, target, weight in edges
@@ -87,7 +87,7 @@ def _diagram(graph: PrunedGraph, count: int) -> dict[str, Any]:
 
 def render(graph: PrunedGraph, lines: dict[str, str], check: dict[str, Any] | None) -> str:
     """Return the whole page."""
-    inner = sum(node.kind in ("unit", "error") for node in graph.nodes.values())
+    inner = sum(node.kind == "unit" for node in graph.nodes.values())
     counts = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller <= inner]
     listed = heapq.nlargest(LISTED_EDGES, graph.edges, lambda e: abs(e[2]) * graph.worth[e[1]])
     data = {

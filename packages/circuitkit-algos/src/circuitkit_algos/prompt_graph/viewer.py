@@ -56,7 +56,7 @@ def viewer_json(graph: PrunedGraph, own: dict[str, Any]) -> dict[str, Any]:
     values = influence.new_tensor([node.influence for node in graph.nodes.values()])
     cumulative = held[torch.searchsorted(influence, values).clamp(max=len(held) - 1)].tolist()
     groups = [
-        [f"{name}: {graph.nodes[members[0]].label}", *(ids[member] for member in members)]
+        [f"{name} {graph.nodes[members[0]].label}".strip(), *(ids[member] for member in members)]
         for name, members in graph.groups.items()
     ]
     return {

@@ -186,13 +186,15 @@ class Model:
 
     # Precision.
 
-    def set_precision(self, precision: torch.dtype) -> None:
-        """Choose the dtype of the blocks' large products. All else stays float32."""
+    def set_precision(self, precision: torch.dtype, frugal: bool = False) -> None:
+        """Choose the dtype of the blocks' large products. All else stays float32.
+
+        Unless `frugal`, the weights are cast once and held, where they fit.
+        """
         self.precision = precision
         size = precision.itemsize * sum(part.source.numel() for part in self._projections)
         self.cast_lazily(precision)  # which frees the earlier casts
-        # Copies are made once only where they fit.
-        if not is_spread(self.stock) and size <= free_bytes(self.device) // 2:
+        if not (frugal or is_spread(self.stock)) and size <= free_bytes(self.device) // 2:
             pack = size <= min(PACKED_BYTES, free_bytes(self.device) // 4)
             for projection in self._projections:
                 projection.ready = Weight.cast(projection.source, precision, pack)

@@ -20,11 +20,17 @@ from circuitkit.monitor import Monitor
 
 @default_torch_modes()
 def load_model(
-    config: ModelConfig, monitor: Monitor, stock: Any = None, tokenizer: Any = None
+    config: ModelConfig,
+    monitor: Monitor,
+    stock: Any = None,
+    tokenizer: Any = None,
+    *,
+    frugal: bool = False,
 ) -> Model:
     """Load a model, check the engine against it, and set its precision.
 
-    `stock` and `tokenizer` are used in place of the named ones when given, and are not changed.
+    `stock` and `tokenizer` are used in place of the named ones when given, and are not changed. A
+    `frugal` model holds no copy of its weights, which suits a job of few passes.
     """
     monitor.progress(f"Loading {config.name}", 0)
     given, tokenizer, device = load_parts(config, monitor, stock, tokenizer)
@@ -47,7 +53,7 @@ def load_model(
         monitor.note(f"Using float32: this {device.type} has no fast {config.precision} product.")
         precision = torch.float32
     model.asked_precision = precision
-    model.set_precision(precision)
+    model.set_precision(precision, frugal)
     monitor.progress(f"Loading {config.name}", 1)
     return model
 

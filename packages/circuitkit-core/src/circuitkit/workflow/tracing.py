@@ -49,8 +49,8 @@ class CircuitModel:
         # With one prompt there is little speed to gain, and no rows to check a lower precision on.
         config = model_config_for(circuit, model, precision="float32")
         _, stock = name_and_stock(model)
-        self._model = load_model(config, Monitor(), stock, tokenizer)
-        self._model.cast_lazily(self._model.precision)  # so that later edits to weights show
+        # It holds no copy of the weights, so later edits to them show.
+        self._model = load_model(config, Monitor(), stock, tokenizer, frugal=True)
         self._model.arrange("plain", patterns=True)
         check_fit(circuit, self._model, allow_other_weights=False)
         self.circuit, self.tokenizer, self._task = circuit, self._model.tokenizer, task

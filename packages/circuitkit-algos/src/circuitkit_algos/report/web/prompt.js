@@ -23,11 +23,12 @@ const picture = new Picture(find(".picture"), find(".zoom"), {
 });
 
 const put = (...parts) => inspector.replaceChildren(...parts.flat().filter(Boolean));
-const listing = (names) => names.map((name) => html("p", {}, chip(name), data.nodes[name].label));
+const summary = (name) => `at ${JSON.stringify(data.tokens[data.nodes[name].position])} ${data.nodes[name].label}`;
+const listing = (names) => names.map((name) => html("p", {}, chip(name), summary(name)));
 
 function overview() {
   const groups = Object.entries(data.groups).map(([name, members]) =>
-    html("p", {}, chip(name), `${members.length} at ${JSON.stringify(data.tokens[data.nodes[members[0]].position])}; the first ${data.nodes[members[0]].label}`));
+    html("p", {}, chip(name), `${members.length} ${data.noun}s, led by one ${summary(members[0])}`));
   const leading = nodes.filter(({ kind }) => kind === "unit").slice(0, 10).map(({ name }) => name);
   put(html("h2", {}, `The most influential ${data.noun}s`), listing(leading), groups.length > 0 && titled("Groups of like nodes", ...groups));
 }
