@@ -132,7 +132,6 @@ class Features(Bench):
             rows.append(
                 (batch, *times, times[0] / times[1], peaks[0] / 1e9, peaks[1] / 1e9, shared)
             )
-        print(f"\nOurs: {ours['seconds']:.2f} s, {ours['peak'] / 1e9:.2f} GB")
         header = ["Its batch", "Its s", "Our s", "Ratio", "Its GB", "Our GB", "Nodes shared"]
         table(f"{cap:,} of {ours['active']:,} features on {len(tokens)} tokens", header, rows)
 
@@ -206,9 +205,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=sections)
     parser.add_argument("--peers", type=Path, required=True, help="holds each peer's environment")
-    parser.add_argument(
-        "--batches", type=int, nargs="*", default=[64, 256], help="circuit-tracer's"
-    )
+    parser.add_argument("--batches", type=int, nargs="+", default=[256], help="circuit-tracer's")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for section in arguments.sections:

@@ -23,6 +23,7 @@ SECTIONS = {
     "workflow": "Finding, judging and using circuits",
     "explanation": "Explaining",
     "patching": "Patching",
+    "prompt_graph": "The graph of one prompt",
     "pipeline": "Pipelines",
     "data": "Tasks",
     "graph": "Components and scores",

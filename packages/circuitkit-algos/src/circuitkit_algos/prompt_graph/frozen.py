@@ -17,6 +17,8 @@ from circuitkit.models.patterns import visit_patterns
 from circuitkit_algos.dictionaries.hooks import input_norm, site_before
 from circuitkit_algos.explanation.lead import final_norm, lead_fault
 
+ROW_STEP = 128
+
 
 @attrs.frozen
 class FrozenNorm:
@@ -38,6 +40,14 @@ class FrozenNorm:
     def forward(self, changes: Tensor, positions: Tensor) -> Tensor:
         """Take [row, d_model] changes from its input to its output."""
         return self.norm.centre(changes) * self.inverse_scales[positions] * self.norm.gain
+
+
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Rows grow at each layer, and oneDNN keeps a megabyte for each count that it sees."""
+    rows = inputs.flatten(0, 1)
+    if spare := -len(rows) % ROW_STEP:
+        rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
+    return product(rows, weight)[: len(rows) - spare].unflatten(0, inputs.shape[:2])
 
 
 class FrozenAttention:
@@ -65,12 +75,12 @@ class FrozenAttention:
     def back(self, gradients: Tensor) -> None:
         """Turn the gradients after the heads into those before them, in place."""
         length, targets, _ = gradients.shape
-        at_heads = product(gradients, self.into_heads).unflatten(2, (len(self.pattern), -1))
+        at_heads = _product(gradients, self.into_heads).unflatten(2, (len(self.pattern), -1))
         # [kv head, its query heads × query, target × d_head], so that one product sums over both.
         by_head = at_heads.permute(2, 0, 1, 3).reshape(self.kv_heads, -1, at_heads[0, :, 0].numel())
         pattern = self.pattern[:, :length, :length].reshape(self.kv_heads, -1, length)
         at_values = (pattern.mT @ by_head).unflatten(2, (targets, -1)).permute(1, 2, 0, 3)
-        gradients += product(at_values.reshape(length, targets, -1), self.into_stream)
+        gradients += _product(at_values.reshape(length, targets, -1), self.into_stream)
 
 
 class FrozenRun:

@@ -17,7 +17,11 @@ FLAGS = {
     "model.name": ("-m --model", "NAME", "Hub id or local folder."),
     "discovery.task": ("-t --task --task-yaml", "TASK", "Registered task, or task file."),
     "discovery.algorithm": ("-a --algorithm", "NAME", "See `circuitkit plugins`. Default: eap-ig."),
-    "discovery.level": ("-l --level", "LEVEL", "node (default), neuron, edge or a plugin's."),
+    "discovery.level": (
+        "-l --level",
+        "LEVEL",
+        "node (default), neuron, edge, feature or a plugin's.",
+    ),
     "discovery.positions": (
         "--positions",
         "BY",
