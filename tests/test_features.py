@@ -23,7 +23,9 @@ from circuitkit import (
     load_circuit,
 )
 from circuitkit.engine.checks import check_experiment
+from circuitkit.graph.nodes import mlp_site
 from circuitkit_algos.dictionaries.loading import load_dictionaries
+from circuitkit_algos.levels.feature_graph import FeatureGraph
 from circuitkit_algos.options import FeatureLevel
 from circuitkit_tasks.metrics import logit_diff
 
@@ -343,3 +345,44 @@ def test_only_the_named_folder_of_a_hub_repository_is_fetched(tmp_path, monkeypa
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     (found,) = load_dictionaries(["lab/gemma-scope-mlp@v1/layer_1/width_16k"])
     assert found.name == "blocks.1.hook_mlp_out"
+
+
+def test_older_saelens_configs_are_read_as_saelens_reads_them(tmp_path):
+    def read(name, **config):
+        return load_dictionaries(
+            [files.saelens(tmp_path / name, "blocks.1.hook_mlp_out", **config)]
+        )
+
+    assert read("top", activation_fn="topk", activation_fn_kwargs={"k": 3})[0].top_k == 3
+    assert read("scaled", normalize_activations=True)[0].normalization == "none"
+    with pytest.raises(InputError, match="abstopk"):
+        read("signed", activation_fn="topk", activation_fn_kwargs={"k": 3, "signed": True})
+    with pytest.raises(InputError, match="one head"):
+        read("head", hook_point_head_index=2)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_transcoder_writes_the_mlp_of_the_layer_that_it_reads(tmp_path, layer):
+    def read(written):
+        folder = files.saelens(
+            tmp_path / written,
+            f"blocks.{layer}.hook_resid_pre",
+            architecture="transcoder",
+            hook_name_out=f"blocks.{layer}.{written}",
+        )
+        return load_dictionaries([folder])[0]
+
+    assert read("hook_mlp_out").writes[0].site == mlp_site(layer)
+    with pytest.raises(InputError, match="not the output of its own layer's MLP"):
+        read("hook_resid_post")
+
+
+def test_heads_under_one_dictionary_are_named_only_together(tmp_path):
+    sites = ("blocks.1.hook_attn_out", "blocks.1.hook_resid_pre")
+    options = FeatureLevel(dictionaries=tuple(files.saelens(tmp_path / s, s) for s in sites))
+    graph = FeatureGraph(tiny.engine("llama").shape, "feature", options)
+    assert not graph.tells_nodes_apart
+    assert len(graph.named("A1.*")) == files.WIDTH + 1
+    assert len(graph.named("*")) == graph.size
+    with pytest.raises(InputError, match="only part of"):
+        graph.named("A1.2")

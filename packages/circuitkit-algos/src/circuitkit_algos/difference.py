@@ -229,7 +229,7 @@ def diff(
             f"The circuits' models, '{a.model_name}' and '{b.model_name}', have different nodes"
         )
     if not a.graph.lines_up_with(b.graph):
-        monitor.note("The circuits' levels or positions differ, so they are compared by node.")
+        monitor.note("The circuits' components differ, so they are compared by node.")
         a, b = _by_node(a), _by_node(b)
     graph, counted = a.graph, a.graph.in_scope("both")
     in_a, in_b = (graph.without_dead_ends(circuit.mask) & counted for circuit in (a, b))

@@ -380,5 +380,6 @@ class PromptGraphOptions:
     """How many of the strongest nodes are ablated, and of random ones."""
     seed: int = attrs.field(default=0, validator=at_least(0))
     least_variance_explained: float = LEAST_VARIANCE_EXPLAINED
+    centred: bool | None = None
     chat_template_mode: ChatMode = "off"
     reply_prefix: str = ""

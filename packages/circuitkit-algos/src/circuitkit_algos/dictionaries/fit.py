@@ -54,6 +54,7 @@ def check_variance(
     left: Sequence[Tensor],
     least: float,
     monitor: Monitor,
+    text: str = "these prompts",
 ) -> dict[str, float]:
     """Return the share of variance that each explains, from its `errors`, or refuse a poor one.
 
@@ -74,10 +75,10 @@ def check_variance(
     if not shares[worst] >= least:
         raise InputError(
             f"The dictionary '{worst}' explains {shares[worst]:.0%} of the variance of its site on "
-            f"these prompts, so it is probably for another model or site. If it was trained on a "
+            f"{text}, so it is probably for another model or site. If it was trained on a "
             f"centred stream, set centred. To go on anyway, set least_variance_explained below "
             f"{shares[worst]:.2f}."
         )
     spread = " to ".join(dict.fromkeys(f"{f(shares.values()):.0%}" for f in (min, max)))
-    monitor.note(f"The dictionaries explain {spread} of their sites' variance on these prompts.")
+    monitor.note(f"The dictionaries explain {spread} of their sites' variance on {text}.")
     return shares

@@ -81,13 +81,15 @@ def _check_shapes(dictionary: Dictionary) -> None:
 
 
 def _read(file: Path, site: str | None) -> list[Dictionary]:
-    with restoring(file):
+    if site and file.name == TRACER_CONFIG:
+        raise InputError(f"{file} has a transcoder for each layer, so it takes no dictionary_sites")
+    with restoring(file.parent):  # the fault may be in the weights or in the config
         try:
             if file.name == TRACER_CONFIG:
                 found = read_tracer_set(file, functools.partial(locate, folder=file.parent))
             else:
                 found = [READERS[file.name](file, site)]
-        except (SafetensorError, zipfile.BadZipFile, EOFError) as error:
+        except (SafetensorError, zipfile.BadZipFile, EOFError, OverflowError) as error:
             raise ValueError(first_line(error)) from error
         for dictionary in found:
             _check_shapes(dictionary)

@@ -19,6 +19,11 @@ from circuitkit_algos.dictionaries.dictionary import Dictionary
 from circuitkit_algos.dictionaries.hooks import Hook, hook_named
 
 SAELENS_KINDS = re.compile(r"standard|gated|topk|jumprelu|(topk_|jumprelu_)?(skip_)?transcoder")
+SAELENS_OLDER_KEYS = {
+    "hook_point": "hook_name",
+    "hook_point_head_index": "hook_head_index",
+    "activation_fn_str": "activation_fn",
+}
 GEMMA_SCOPE_SITES = {
     "res": "hook_resid_post",
     "resid": "hook_resid_post",
@@ -41,7 +46,11 @@ def _site(given: str | None, own: str | None, path: Path) -> str:
 def _placed(name: str, transcodes: bool) -> dict[str, Any]:
     """A transcoder that is named after its input writes the output of that layer's MLP."""
     hook = hook_named(name)
-    written = Hook(mlp_site(layer_of(hook.site)), "output") if transcodes else hook
+    # The stream that enters a layer is at the site of the one before.
+    layer = layer_of(hook.site + name.endswith("hook_resid_pre"))
+    written = Hook(mlp_site(layer), "output") if transcodes else hook
+    if transcodes and hook == attrs.evolve(written, kind="stream"):
+        raise InputError(f"The transcoder at '{name}' does not stand for an MLP")
     if transcodes and hook.kind in ("output", "heads"):
         if hook.site != written.site:
             raise InputError(f"The transcoder at '{name}' does not stand for an MLP")
@@ -49,12 +58,25 @@ def _placed(name: str, transcodes: bool) -> dict[str, Any]:
     return {"name": name, "reads": hook, "writes": (written,)}
 
 
+def _saelens_config(path: Path) -> dict[str, Any]:
+    """The config beside these weights, in the keys of SAELens 6."""
+    stored = read_json(path.with_name("cfg.json"))
+    merged = stored | (stored.get("metadata") or {})
+    config = {SAELENS_OLDER_KEYS.get(key, key): value for key, value in merged.items()}
+    if (config.get("activation_fn_kwargs") or {}).get("signed"):
+        config["architecture"] = "abstopk"
+    # That kind of normalization is folded into the weights before they are saved.
+    if config.get("normalize_activations") in (None, False, True, "expected_average_only_in"):
+        config["normalize_activations"] = "none"
+    return config
+
+
 def _saelens(path: Path, site: str | None) -> Dictionary:
-    stored, weights = read_json(path.with_name("cfg.json")), load_file(path)
-    config = stored | (stored.get("metadata") or {})
-    kind, activation = config.get("architecture", "standard"), config.get("activation_fn_str")
+    config, weights = _saelens_config(path), load_file(path)
+    kind, activation = config.get("architecture", "standard"), config.get("activation_fn")
     if not SAELENS_KINDS.fullmatch(kind) or activation not in (None, "relu", "topk"):
-        raise InputError(f"{path} has the architecture '{activation or kind}', which is not read")
+        unread = activation if SAELENS_KINDS.fullmatch(kind) else kind
+        raise InputError(f"{path} has the architecture '{unread}', which is not read")
     if config.get("hook_head_index") is not None:
         raise InputError(f"{path} is a dictionary of one head; only whole sites are read")
     transcodes, encoder, decoder = "transcoder" in kind, weights["W_enc"].T, weights["W_dec"]
@@ -65,23 +87,24 @@ def _saelens(path: Path, site: str | None) -> Dictionary:
     top_k = None
     if "topk" in (activation, kind.partition("_")[0]):
         top_k = int(config.get("k") or config["activation_fn_kwargs"]["k"])
-    normalization: Any = config.get("normalize_activations") or "none"
-    if normalization == "expected_average_only_in":  # it is folded into the weights before saving
-        normalization = "none"
+    normalization = config["normalize_activations"]
     if normalization not in ("none", "layer_norm", "constant_norm_rescale"):
         raise InputError(f"{path} normalizes its input by '{normalization}', which is not read")
     gate = kind == "gated" and (weights["r_mag"].float().exp(), weights["b_mag"].float())
     subtracts = config.get("apply_b_dec_to_input", True) and not transcodes
     loaded_with = config.get("model_from_pretrained_kwargs") or {}
+    placed = _placed(_site(site, config.get("hook_name"), path), transcodes)
+    written = transcodes and not site and config.get("hook_name_out")
+    if written and (hook_named(written),) != placed["writes"]:
+        raise InputError(f"{path} writes '{written}', and not the output of its own layer's MLP")
+    has_threshold = "jumprelu" in kind or "threshold" in weights
     return Dictionary(
-        **_placed(
-            _site(site, config.get("hook_name") or config.get("hook_point"), path), transcodes
-        ),
+        **placed,
         encoder=_floats(encoder),
         encoder_bias=bias,
         decoder=decoder[:, None],
         decoder_bias=weights["b_dec"].float(),
-        threshold=weights["threshold"].float().relu() if "threshold" in weights else 0.0,
+        threshold=weights["threshold"].float().relu() if has_threshold else 0.0,
         top_k=top_k,
         magnitude=gate or None,
         input_bias=weights["b_dec"].float() if subtracts else 0.0,
@@ -95,8 +118,6 @@ def _sparsify(path: Path, site: str | None) -> Dictionary:
     config, weights = read_json(path.with_name("cfg.json")), load_file(path)
     transcodes = bool(config.get("transcode"))
     name = site or re.sub(r"/?seed\d+$", "", path.parent.name) or path.parent.parent.name
-    if transcodes and hook_named(name).kind == "stream":
-        raise InputError(f"The transcoder at '{name}' does not stand for an MLP")
     return Dictionary(
         **_placed(name, transcodes),
         encoder=_floats(weights["encoder.weight"]),

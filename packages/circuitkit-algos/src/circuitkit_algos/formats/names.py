@@ -62,6 +62,11 @@ def read(stored: StoredFile) -> Circuit:
 
 def write(circuit: Circuit, path: Path) -> None:
     """Write the kept components, strongest first, to be edited and read again."""
+    if circuit.level == "feature":
+        raise InputError(
+            "Features' names mean nothing without their dictionaries, so they make no list. Edit "
+            "the circuit with `select --keep` and `--drop`."
+        )
     lacks_input = circuit.graph.names(~circuit.graph.in_scope("both") & ~circuit.mask)
     if path.suffix == ".txt" and not lacks_input:
         text = "".join(f"{name}\n" for name in circuit.kept)

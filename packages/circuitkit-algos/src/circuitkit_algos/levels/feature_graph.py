@@ -59,6 +59,7 @@ class FeatureGraph(Graph):
             accumulate([int(self.is_plain.sum()), *(d.width + 1 for d in described)])
         )
         """The index of each dictionary's first feature, and then the size."""
+        self.tells_nodes_apart = bool(((self._shares > 0).sum(0) <= 1).all())
 
     def _check(self) -> None:
         taken: dict[tuple[int, bool], str] = {}
@@ -154,14 +155,23 @@ class FeatureGraph(Graph):
         late = [hook.site + 0.5 * (hook.kind == "stream") for hook in self.hooks]
         return [late[o] if o >= 0 else s for o, s in zip(self.owners(indices), sites, strict=True)]
 
+    def _of_nodes_named(self, name: str) -> Tensor:
+        pattern = pattern_of(name)
+        nodes = torch.tensor([bool(pattern.fullmatch(node.lower())) for node in self.nodes.names])
+        for own, members in zip(self.described, self._shares.T > 0, strict=True):
+            if nodes[members].any() and not nodes[members].all():
+                raise InputError(
+                    f"'{name}' is only part of what '{own.name}' stands for. Name its features, "
+                    f"or all of them as '{own.name}:*'"
+                )
+        return self.from_nodes(nodes.float()).nonzero()[:, 0]
+
     def named(self, name: str) -> Tensor:
         """Return the indices that a typed name stands for, such as `*:error` or `h.3.mlp:*`."""
         site, colon, feature = name.lower().rpartition(":")
         if not colon:
-            pattern = pattern_of(name)
-            nodes = [bool(pattern.fullmatch(node.lower())) for node in self.nodes.names]
-            return self.from_nodes(torch.tensor(nodes).float()).nonzero()[:, 0]
-        found = [torch.zeros(0, dtype=torch.long)]
+            site, feature = feature, "*"
+        found = [torch.zeros(0, dtype=torch.long) if colon else self._of_nodes_named(name)]
         for first, own in zip(self.firsts, self.described, strict=False):
             if re.fullmatch(".*".join(map(re.escape, site.split("*"))), own.name.lower()):
                 every = torch.arange(first, first + own.width + 1)
@@ -169,4 +179,4 @@ class FeatureGraph(Graph):
                     found.append(every[:-1][min(int(feature), own.width) :][:1])
                 else:
                     found.append({"*": every, "error": every[-1:]}.get(feature, every[:0]))
-        return torch.cat(found)
+        return torch.cat(found).unique()

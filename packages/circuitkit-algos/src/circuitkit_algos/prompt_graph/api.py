@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Experiment, InputError, Monitor, Readout, Runs, write_files
+from circuitkit import Example, Experiment, InputError, Model, Monitor, Readout, Runs, write_files
 from circuitkit.config.conversion import to_plain
 from circuitkit.config.document import from_keywords
 from circuitkit.config.sections import ModelConfig
@@ -22,7 +22,7 @@ from circuitkit.workflow.one_prompt import prompt_example
 from circuitkit.workflow.plans.flat import MODEL_KEYS
 from circuitkit.workflow.rendering import framed
 from circuitkit_algos.dictionaries.dictionary import Dictionary
-from circuitkit_algos.dictionaries.fit import check_places, check_variance, errors
+from circuitkit_algos.dictionaries.fit import check_places, check_variance, clean_activation, errors
 from circuitkit_algos.dictionaries.loading import load_dictionaries, on_device
 from circuitkit_algos.options import PromptGraphOptions
 from circuitkit_algos.prompt_graph import page
@@ -42,6 +42,9 @@ MOST_NODES = {"neuron": 2000, "feature": 7500}
 NODE_TOKENS, FEWEST_NODES = 200_000, 200
 """The work goes by nodes times tokens, so a long prompt gets fewer by default."""
 MATRIX_FLOATS = 2**28
+PROSE = (
+    "When the river froze in March, the town's two bakers shared one oven, and nobody went hungry."
+)
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -64,7 +67,7 @@ class PromptGraph(PrunedGraph):
         """Labelled results for people."""
         first, units = self.logits[0], sum(node.kind == "unit" for node in self.nodes.values())
         lines = {
-            "Next tokens": ", ".join(
+            "Next tokens explained": ", ".join(
                 f"{each.label!r} {each.influence:.1%}" for each in self.logits
             ),
             "Size": f"{units:,} {self.noun}s and {len(self.edges):,} edges, pruned from "
@@ -126,6 +129,21 @@ def _logit_tokens(runs: Runs, target: str | None) -> tuple[Tensor, Tensor]:
     return tokens, chances[tokens]
 
 
+def _one_run(model: Model, example: Example) -> Experiment:
+    return Experiment(model, [example], Readout.right, "node", "zero", everywhere=True)
+
+
+def _check_on_prose(
+    model: Model, transcoders: list[Dictionary], options: PromptGraphOptions, monitor: Monitor
+) -> None:
+    """A short or repetitive prompt has too little variance to judge them by."""
+    prose = prompt_example(model, {"chat_template_mode": "off"}, PROSE)
+    runs = _one_run(model, prose).batch([0])
+    amounts = [each.amounts(clean_activation(runs, each.reads)) for each in transcoders]
+    left, least = errors(runs, transcoders, amounts), options.least_variance_explained
+    check_variance(runs, transcoders, left, least, monitor, "a sentence of prose")
+
+
 def _units(
     runs: Runs, dictionaries: Sequence[Dictionary], options: PromptGraphOptions, monitor: Monitor
 ) -> Units:
@@ -137,9 +155,7 @@ def _units(
         if not dictionaries:
             return Neurons(run)
     units = Features(run, on_device(tuple(dictionaries), model.device))
-    own = list(units.dictionaries.values())
-    left = errors(runs, own, list(units.amounts.values()))
-    check_variance(runs, own, left, options.least_variance_explained, monitor)
+    _check_on_prose(model, list(units.dictionaries.values()), options, monitor)
     return units
 
 
@@ -178,8 +194,8 @@ def attribution_graph(
         model: a hub id, a folder, or a loaded transformers model.
         transcoders: a folder, file or hub id, or a list of them. Without any, nodes are neurons.
         settings: `target`, `max_nodes`, `node_threshold`, `edge_threshold`, `check`, `seed`,
-            `least_variance_explained`, `chat_template_mode`, `reply_prefix`, and the keys of a
-            config's `model` section.
+            `least_variance_explained`, `centred`, `chat_template_mode`, `reply_prefix`, and the
+            keys of a config's `model` section. The precision is always float32.
     """
     (name, stock), monitor = name_and_stock(model), monitor or Monitor()
     of_model = {key: settings.pop(key, None) for key in MODEL_KEYS}
@@ -188,7 +204,9 @@ def attribution_graph(
     is_one = isinstance(transcoders, str | os.PathLike)
     sources: list[Any] = [transcoders] if is_one else list(transcoders or ())
     options = from_keywords(PromptGraphOptions, **settings)
-    dictionaries = load_dictionaries(sources) if sources else ()
+    if options.reply_prefix and options.chat_template_mode == "off":
+        raise InputError("A reply_prefix needs chat_template_mode: on")
+    dictionaries = load_dictionaries(sources, centred=options.centred) if sources else ()
     engine = load_model(config, monitor, stock, tokenizer, frugal=True)
     posing = {
         "chat_template_mode": options.chat_template_mode,
@@ -197,7 +215,7 @@ def attribution_graph(
     example = prompt_example(engine, posing, prompt)
     if example.length > MOST_TOKENS:
         raise InputError(f"A graph takes {MOST_TOKENS:,} tokens, and this has {example.length:,}")
-    experiment = Experiment(engine, [example], Readout.right, "node", "zero", everywhere=True)
+    experiment = _one_run(engine, example)
     check_experiment(experiment)
     check_level(engine, "edge")
     runs = experiment.batch([0])

@@ -8,7 +8,7 @@ from circuitkit_algos.prompt_graph.influence import Matrix
 from circuitkit_algos.prompt_graph.units import Units
 
 LIKENESS = 0.7
-"""The cosine between two nodes' outgoing edges, each weighted by its target's influence."""
+"""The cosine that two nodes' incoming edges must have, and their outgoing ones too."""
 
 
 def promoted_tokens(units: Units, matrix: Matrix, chosen: Tensor) -> dict[int, list[str]]:
@@ -31,11 +31,15 @@ def promoted_tokens(units: Units, matrix: Matrix, chosen: Tensor) -> dict[int, l
 def like_nodes(matrix: Matrix, chosen: Tensor) -> list[list[int]]:
     """Return groups of two or more. `chosen` has the most influential first, and each leads one.
 
-    Nodes are alike if they are at one position, and send the same to the same later nodes.
+    Nodes are alike if they are at one position, read the same from earlier nodes, and send the
+    same to later ones. Under a single logit, what they send would tell only who helps it.
     """
-    sent = torch.nn.functional.normalize(matrix.values[:, chosen] * matrix.worth[:, None], dim=0)
     positions = matrix.nodes.positions[chosen]
-    is_alike = (sent.T @ sent >= LIKENESS) & (positions[:, None] == positions)
+    is_alike = positions[:, None] == positions
+    read = matrix.values[chosen] * matrix.nodes.activations[chosen, None].sign()
+    for edges in (read, matrix.values[:, chosen].T * matrix.worth):
+        directions = torch.nn.functional.normalize(edges, dim=1)
+        is_alike &= directions @ directions.T >= LIKENESS
     is_free, groups = torch.ones_like(chosen).bool(), []
     for leader in range(len(chosen)):
         if is_free[leader] and (members := is_alike[leader] & is_free).sum() > 1:

@@ -68,9 +68,10 @@ class Interventions:
         strongest, random = order[:count].tolist(), order[count:][draws[:count]].tolist()
         together, control, *alone = self.scaled([strongest, random, *([n] for n in strongest)], 0)
         pairs = torch.tensor([[each[key] for each in alone] for key in ("predicted", "real")])
+        correlation = pairs.corrcoef()[0, 1] if count > 2 else torch.tensor(torch.nan)
         return {
             "strongest": together | {"nodes": [names[node] for node in strongest]},
             "random": control | {"nodes": [names[node] for node in random]},
             "each": {names[node]: each for node, each in zip(strongest, alone, strict=True)},
-            "correlation": float(pairs.corrcoef()[0, 1]) if count > 2 else None,
+            "correlation": None if correlation.isnan() else float(correlation),
         }

@@ -1,5 +1,6 @@
 """A prompt's pruned graph, with all that is known of it."""
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
@@ -175,6 +176,8 @@ class PrunedGraph:
         Returns the `predicted` and the `real` change in the first logit less the mean of all, that
         token's `probability`, and the `top_token`.
         """
+        if not (isinstance(factor, int | float) and math.isfinite(factor)):
+            raise InputError(f"The factor must be a finite number; got {factor!r}")
         typed = names.replace(",", " ").split() if isinstance(names, str) else list(names)
         members = [name for each in typed for name in self.groups.get(each.upper(), [each.upper()])]
         index_of = {name: index for index, name in enumerate(self.unit_names)}

@@ -1,6 +1,6 @@
 """The `prune` application."""
 
-from circuitkit import Job, Model, Outcome
+from circuitkit import InputError, Job, Model, Outcome
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import protected_layers
 from circuitkit_algos.pruning.general_text import general_text, loss, passages_from
@@ -19,6 +19,11 @@ def check(model: Model, options: Prune) -> None:
 
 def prune(job: Job, options: Prune) -> Outcome:
     """Choose what to remove, take it out of the weights, repair the rest, and measure."""
+    if not job.circuit.graph.tells_nodes_apart:
+        raise InputError(
+            "Some of this circuit's components stand for several nodes, so it cannot say which of "
+            "them to prune. Discover one at node or neuron level."
+        )
     removal = choose(job, options)
     if not is_in_weights(job.circuit.graph):
         job.monitor.note(

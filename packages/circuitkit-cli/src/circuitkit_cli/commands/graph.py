@@ -20,7 +20,7 @@ LISTED = 10
 @click.option(
     "--transcoders", multiple=True, metavar="PATH", help="Folder or hub id. Default: use neurons."
 )
-@click.option("--target", metavar="TOKEN", help="Explain this next token, not the likeliest.")
+@click.option("--target", metavar="TOKEN", help="Explain this next token, such as ' Paris'.")
 @click.option("--max-nodes", metavar="N", help="Default: 2,000 neurons or 7,500 features.")
 @click.option("--node-threshold", metavar="SHARE", help="Of the influence to keep. Default: 0.8.")
 @click.option("--edge-threshold", metavar="SHARE", help="Default: 0.98.")
@@ -29,6 +29,7 @@ LISTED = 10
 @click.option("--scale", multiple=True, metavar="NAMES=X", help="Or multiply them, as in G1=2.")
 @click.option("--seed", metavar="N", help="Of the random nodes. Default: 0.")
 @click.option("--least-variance-explained", metavar="SHARE", help="By transcoders. Default: 0.2.")
+@click.option("--centred", is_flag=True, default=None, help="They read a centred stream.")
 @click.option("--chat-template-mode", metavar="MODE", help="off (default), on or auto.")
 @click.option("--reply-prefix", metavar="TEXT", help="How a chat's reply begins.")
 @click.option("--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub.")
@@ -52,7 +53,8 @@ def graph(
     for path in paths:
         check_output(path, {".json": '{"metadata"'}, (".html",))
     asked = [(names, 0.0) for names in ablate]
-    for names, factor in parse_pairs("--scale", scale, "G1=2").items():
+    for pair in scale:  # one name may be given at several factors
+        ((names, factor),) = parse_pairs("--scale", (pair,), "G1=2").items()
         try:
             asked.append((names, converter.structure(factor, float)))
         except ValueError as error:

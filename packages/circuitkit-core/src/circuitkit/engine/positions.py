@@ -58,7 +58,7 @@ class PositionedSpace(ComponentSpace):
         self.whole, self.positions, self.count = whole, positions, len(positions.names)
         self.noun, self.shape_keys = f"{whole.noun} by position", whole.shape_keys
         self.lists_scores, self.records_neurons = whole.lists_scores, whole.records_neurons
-        self.is_sparse = whole.is_sparse
+        self.is_sparse, self.tells_nodes_apart = whole.is_sparse, whole.tells_nodes_apart
         if self.size > MOST_COMPONENTS:
             raise InputError(
                 f"{whole.size:,} {whole.noun} at {self.count} positions are over the limit of "

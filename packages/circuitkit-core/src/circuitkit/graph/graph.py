@@ -37,6 +37,8 @@ class Graph(abc.ABC):
     """What its components are called, in the plural."""
     lists_scores: bool = True
     """Whether `_scores.json` names every component's score. If not, it has their sums by node."""
+    tells_nodes_apart: bool = True
+    """False if some components stand for several nodes, which then share their scores equally."""
     is_sparse: bool = False
     """Whether most components are never active. Those that score zero are then not listed, and
     random circuits are drawn from the others."""
