@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from circuitkit import Monitor, Pipeline
-from circuitkit_algos.pruning.general_text import loss, passages_from
+from circuitkit_algos.applying.general_text import loss, passages_from
 
 TASK = Path(__file__).parent.parent / "examples/ioi/task.yaml"
 CASES = {

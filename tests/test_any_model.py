@@ -14,8 +14,8 @@ from census.tiny_models import tiny_model
 from circuitkit import Algorithm, Experiment, InputError, Pipeline, Point, Row, Task, load_circuit
 from circuitkit.models.anatomy import finding
 from circuitkit.plugins.registry import registry
+from circuitkit_algos.applying.general_text import TEXT_TO_MEASURE
 from circuitkit_algos.model_check.miniature import small_config
-from circuitkit_algos.pruning.general_text import TEXT_TO_MEASURE
 
 import tiny
 from helpers import ROWS, assert_close

@@ -29,7 +29,7 @@ def test_examples_run(page, monkeypatch):
     # Random weights do no task, and a transfer would stop there.
     monkeypatch.setattr("circuitkit_algos.transfer.study._Study._has_signal", lambda *_: True)
     monkeypatch.setattr("circuitkit.Evaluation.has_signal", True)
-    monkeypatch.setattr("circuitkit_algos.pruning.general_text.PASSAGE_TOKENS", 16)
+    monkeypatch.setattr("circuitkit_algos.applying.general_text.PASSAGE_TOKENS", 16)
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

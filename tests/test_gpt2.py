@@ -22,7 +22,7 @@ from circuitkit import (
     get_task,
     graph_at,
 )
-from circuitkit_algos.pruning.general_text import general_text, loss, sample_passages
+from circuitkit_algos.applying.general_text import general_text, loss, sample_passages
 from circuitkit_tasks.generated.numbers import year_span
 from roles import ablated
 

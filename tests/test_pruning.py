@@ -11,8 +11,9 @@ import torch
 import transformers
 
 from circuitkit import InputError, Pipeline
-from circuitkit_algos.pruning import repair
-from circuitkit_algos.pruning.general_text import TEXT_TO_MEASURE, passages_from
+from circuitkit_algos.applying import regression
+from circuitkit_algos.applying.general_text import TEXT_TO_MEASURE, passages_from
+from circuitkit_algos.export.shrink import padded_width
 
 import tiny
 from helpers import MANY_ROWS, assert_close, cli, write_task
@@ -25,7 +26,7 @@ QUICK = {"text_tokens": 256}
 
 @pytest.fixture(autouse=True)
 def short_passages(monkeypatch):
-    monkeypatch.setattr("circuitkit_algos.pruning.general_text.PASSAGE_TOKENS", 16)
+    monkeypatch.setattr("circuitkit_algos.applying.general_text.PASSAGE_TOKENS", 16)
 
 
 def discovered(stock, level="node", weak=None):
@@ -85,7 +86,7 @@ def test_repair_comes_closer_than_zeroing_and_the_width_shrinks(family):
 
 
 def test_repair_recovers_a_head_that_another_duplicates(monkeypatch):
-    monkeypatch.setattr(repair, "RIDGE", 0)
+    monkeypatch.setattr(regression, "RIDGE", 0)
     stock = tiny.stock("llama")
     queries = stock.model.layers[1].self_attn.q_proj
     queries.weight.data[:6], queries.bias.data[:6] = (
@@ -93,15 +94,15 @@ def test_repair_recovers_a_head_that_another_duplicates(monkeypatch):
         queries.bias.data[6:12],
     )
     pipeline = discovered(stock, weak=lambda name: name == "A1.0").prune(0.1, "heads", **QUICK)
-    assert removed(pipeline) == ["A1.0"]
-    assert not pipeline.pruned_model.model.layers[1].self_attn.o_proj.weight[:, :6].any()
+    assert removed(pipeline) in (["A1.0"], ["A1.1"])
+    assert pipeline.pruned_model.model.layers[1].self_attn.o_proj.weight[:, :12].any(0).sum() == 6
     assert_close(pipeline.pruned_model(TOKENS).logits, stock(TOKENS).logits, 5e-3)
 
 
 @every_family
 def test_whole_groups_of_heads_go_where_the_config_can_say_so(family):
     pipeline = discovered(tiny.stock(family)).prune(0.5, "heads", even_heads=True, **QUICK)
-    fixed = family.startswith("gpt")
+    fixed = family.startswith("gpt") or family in ("qwen2", "phi3")
     assert exported(pipeline).config.num_attention_heads == (4 if fixed else 2)
     assert ("**Only zeroed:** 6 of its heads" in Path("out/README.md").read_text()) == fixed
 
@@ -198,3 +199,68 @@ def test_discovery_sees_weights_edited_between_stages():
     assert pipeline.discover("eap").circuit.scores["MLP 1"]
     stock.model.layers[1].mlp.down_proj.weight.data.zero_()
     assert pipeline.discover("eap").circuit.scores["MLP 1"] == 0
+
+
+def test_the_least_needed_inputs_are_those_that_trying_each_refit_finds():
+    draws = torch.Generator().manual_seed(0)
+    inputs = torch.randn(400, 12, generator=draws) @ torch.randn(12, 12, generator=draws)
+    weight, errors = torch.randn(5, 12, generator=draws), torch.randn(400, 5, generator=draws)
+    sums = regression.Regression(12, 5, inputs.device)
+    sums.add(inputs, errors, torch.ones(400))
+    fit, groups, gone = sums.fit(intercept=False), torch.arange(12).view(6, 2), []
+    ridge = (fit.gram - inputs.T @ inputs / 400).diagonal()
+
+    def cost(removed):
+        kept = ~torch.isin(torch.arange(12), groups[removed])
+        change, _ = fit.change(weight, kept)
+        assert not (weight + change)[:, ~kept].any()
+        return (errors - inputs @ change.T).square().sum() / 400 + (change.square() @ ridge).sum()
+
+    for _ in range(3):
+        gone.append(min(set(range(6)) - set(gone), key=lambda group: cost([*gone, group])))
+    assert fit.least_needed(weight, groups, 3).nonzero()[:, 0].tolist() == sorted(gone)
+
+
+def test_the_refit_removes_a_duplicate_unless_the_circuit_spares_it(monkeypatch):
+    monkeypatch.setattr(regression, "RIDGE", 0)
+
+    def gone(strongest, **options):
+        stock = tiny.stock("llama")
+        for part in (stock.model.layers[1].mlp.gate_proj, stock.model.layers[1].mlp.up_proj):
+            for weights in part.parameters():
+                weights.data[8] = weights.data[7]
+        pipeline = discovered(stock, "neuron", weak=lambda name: name not in strongest)
+        return set(removed(pipeline.prune(0.025, "mlp", text_tokens=2048, **options)))
+
+    twins = {"MLP 1[7]", "MLP 1[8]"}
+    assert len(gone({"input"}, guide="none") & twins) == 1
+    assert not gone(twins) & twins
+
+
+def test_baselines_are_the_runs_under_the_other_guides():
+    def effects(**options):
+        pipeline = discovered(tiny.stock("llama")).prune(0.4, "heads", **QUICK, **options)
+        return pipeline.outcomes[0].effects
+
+    together, random = effects(baselines=True), effects(guide="random")
+    assert len(together) == 3 * len(random)
+    assert all(together[f"With a random circuit: {name}"] == own for name, own in random.items())
+    assert any(together[name] != own for name, own in random.items())
+
+
+@pytest.mark.parametrize(
+    "needed, full, width",
+    [(359, 512, 384), (1076, 1536, 1088), (10036, 14336, 10240), (490, 512, 490), (20, 40, 20)],
+)
+def test_a_width_is_padded_unless_that_costs_much_of_the_saving(needed, full, width):
+    assert padded_width(needed, full) == width
+
+
+def test_a_padded_export_is_the_same_model_and_keeps_its_sentencepiece_file():
+    tiny.stock("llama", intermediate_size=128).save_pretrained("source")
+    tiny.tokenizer().save_pretrained("source")
+    Path("source/tokenizer.model").write_bytes(b"pieces")
+    pipeline = Pipeline("source", write_task(Path("task"), MANY_ROWS), precision="float32")
+    pipeline.discover("eap", level="neuron", n_examples=24).prune(0.6, "mlp", **QUICK)
+    assert exported(pipeline).config.intermediate_size == 64
+    assert Path("out/tokenizer.model").read_bytes() == b"pieces"

@@ -257,8 +257,25 @@ class ScaleHeads:
     factor: float = 0.0
 
 
+Guide = Literal["circuit", "none", "random"]
+
+
 @attrs.frozen(kw_only=True)
-class Prune:
+class Guided:
+    """The options of every application that a circuit guides, and that fits on general text."""
+
+    guide: Guide = "circuit"
+    baselines: bool = False
+    """Whether it is also run under the other two guides, to compare."""
+    text: Path | None = None
+    """General text to fit on. By default, the prose that comes with CircuitKit."""
+    text_tokens: int = attrs.field(
+        default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Prune(Guided):
     """The options of the `prune` application."""
 
     unsupported = ("release_original", "inplace", "dry_run")
@@ -275,11 +292,10 @@ class Prune:
     """Another rule for what stays, in place of `even` with the options above."""
     selector_options: dict[str, Any] = attrs.Factory(dict)
     repair: Literal["least-squares", "none"] = "least-squares"
-    text: Path | None = None
-    """General text to repair on. By default, the prose that comes with CircuitKit."""
-    text_tokens: int = attrs.field(
-        default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
-    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.selector and (self.baselines or self.guide != "circuit"):
+            raise ValueError("a selector follows the circuit, so it takes no guide or baselines")
 
 
 NODES_EXPLAINED = 150

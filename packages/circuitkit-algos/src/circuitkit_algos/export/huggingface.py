@@ -20,6 +20,7 @@ from circuitkit_algos.export.shrink import Shrunk
 TOLERANCE = 1e-3
 """The reloaded logits may differ by this share of the largest, from summing in another order."""
 TIMED_SHAPE = (4, 128)
+SENTENCEPIECE = "tokenizer.model"
 
 
 @torch.no_grad()
@@ -77,6 +78,18 @@ def _describe_size(shrunk: Shrunk) -> dict[str, str]:
     return lines
 
 
+def _copy_sentencepiece(model: Model, folder: Path) -> None:
+    """Saving a tokenizer leaves this file out, and llama.cpp needs it for Gemma and Phi-3."""
+    source, is_models = model.tokenizer.name_or_path, model.stock.name_or_path
+    commit = getattr(model.stock.config, "_commit_hash", None) if source == is_models else None
+    try:
+        found = source and transformers.utils.cached_file(source, SENTENCEPIECE, revision=commit)
+    except OSError:  # most tokenizers have none
+        return
+    if found:
+        shutil.copyfile(found, folder / SENTENCEPIECE)
+
+
 def _write(job: Job, shrunk: Shrunk, folder: Path) -> None:
     # Saving refuses sampling settings that loading accepts, such as a lone temperature.
     saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
@@ -87,6 +100,7 @@ def _write(job: Job, shrunk: Shrunk, folder: Path) -> None:
         shutil.copymode(folder / "config.json", weights_file)
     shrunk.config().save_pretrained(folder)
     job.model.tokenizer.save_pretrained(folder)
+    _copy_sentencepiece(job.original, folder)
 
 
 def _write_and_reload(job: Job, shrunk: Shrunk, folder: Path) -> tuple[Model, float]:

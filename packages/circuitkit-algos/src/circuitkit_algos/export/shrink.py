@@ -6,6 +6,7 @@ cut is kept only if a model that is built from the new config has weights of jus
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +21,20 @@ from circuitkit.models.parts.mixer import Mixer
 from circuitkit_algos.pruning.even import alive
 
 WIDTH_KEYS = "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim dff".split()
+BLOCK_SIZES = (256, 128, 64, 32)
+"""Runtimes quantize a row in blocks. llama.cpp's K-quants need the first, and Q8_0 the last."""
+
+
+def padded_width(needed: int, full: int) -> int:
+    """Round an MLP's width up to a multiple that runtimes like, if that costs little of the saving.
+
+    The smallest block is worth up to half of it, and a larger one a tenth.
+    """
+    for size in BLOCK_SIZES:
+        padding, share = -needed % size, 2 if size == BLOCK_SIZES[-1] else 10
+        if padding * share <= full - needed:
+            return needed + padding
+    return needed
 
 
 def _first(used: Tensor, count: int) -> Tensor:
@@ -114,7 +129,7 @@ class Shrunk:
         if not full or any(layer.d_mlp != full for layer in self.model.shape.by_layer):
             return
         used = torch.stack([block.w_down.reads(full) for block in self.blocks])
-        if (width := max(1, int(used.sum(1).max()))) < full:
+        if (width := padded_width(max(1, int(used.sum(1).max())), full)) < full:
             for key in [family.mlp_width_key] if family.mlp_width_key else WIDTH_KEYS:
                 if hasattr(self.model.config, key):
                     yield partial(self._narrow, key, _first(used, width))
@@ -135,7 +150,9 @@ class Shrunk:
         mixers = [block.mixer for block in self.blocks if block.mixer and block.mixer.qkv]
         sizes = {(mixer.heads, mixer.kv_heads, mixer.d_head) for mixer in mixers}
         is_alike = len(mixers) == len(self.blocks) and len(sizes) == 1
-        if not (is_alike and self.model.family.explicit_head_dim):
+        # Where the config has no such key, other runtimes divide the width by the count of heads.
+        has_key = "head_dim" in inspect.signature(type(self.model.config)).parameters
+        if not (is_alike and has_key and self.model.family.explicit_head_dim):
             return
         ((heads, groups, d_head),) = sizes
         used = torch.stack([block.w_o.reads(heads).view(groups, -1) for block in self.blocks])

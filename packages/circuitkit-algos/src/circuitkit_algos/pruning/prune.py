@@ -1,9 +1,10 @@
 """The `prune` application."""
 
 from circuitkit import InputError, Job, Model, Outcome
+from circuitkit_algos.applying.baselines import with_baselines
+from circuitkit_algos.applying.general_text import general_text, loss, passages_from
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import protected_layers
-from circuitkit_algos.pruning.general_text import general_text, loss, passages_from
 from circuitkit_algos.pruning.removal import choose, is_in_weights
 from circuitkit_algos.pruning.repair import repaired, zeroed
 
@@ -17,6 +18,7 @@ def check(model: Model, options: Prune) -> None:
         passages_from(options.text, model, 4)
 
 
+@with_baselines
 def prune(job: Job, options: Prune) -> Outcome:
     """Choose what to remove, take it out of the weights, repair the rest, and measure."""
     if not job.circuit.graph.tells_nodes_apart:

@@ -1,6 +1,6 @@
 """Which inputs of each attention and MLP output projection go."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -10,9 +10,32 @@ from torch import Tensor
 from circuitkit import Circuit, Graph, Job, UnitSpace, graph_at
 from circuitkit.config.selection import Selection
 from circuitkit.graph.scored import EDITED
+from circuitkit.models.kernels.products import Projection
+from circuitkit.models.parts.mixer import Mixer
+from circuitkit_algos.applying.baselines import random_scores
 from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import by_layer, protected_layers
+
+SPARED = 0.15
+"""The repair never removes this share of each kind, the circuit's strongest, to keep another."""
+
+
+@attrs.frozen
+class Choice:
+    """The units of a sublayer among which the repair may pick others to remove, but as many."""
+
+    is_open: Tensor
+    """[unit], as its row of the `Removal`."""
+    together: int = 1
+    """How many neighbouring units stay or go as one."""
+
+    @classmethod
+    def among(cls, projection: Projection, is_free: Tensor, together: int) -> "Choice":
+        """Open the groups whose every unit is free, and has lost no input to an earlier pruning."""
+        is_whole = projection.reads(projection.in_features).view(len(is_free), -1).all(1)
+        is_open = (is_free & is_whole).view(-1, together).all(1)
+        return cls(is_open.repeat_interleave(together), together)
 
 
 @attrs.frozen
@@ -26,6 +49,8 @@ class Removal:
     mlps: Sequence[Tensor]
     """For each layer, [MLP and experts, or neuron]."""
     protected: frozenset[int]
+    choices: Mapping[Projection, Choice] = attrs.Factory(dict)
+    """By output projection."""
 
     @property
     def names(self) -> list[str]:
@@ -96,13 +121,38 @@ def _sparing_what_is_kept(parts: Circuit, job: Job) -> Circuit:
     return attrs.evolve(parts, priority=(ranks + len(ranks) * parts.mask).double())
 
 
+def _strongest(parts: Circuit) -> Tensor:
+    """[component] True for those that are `SPARED`."""
+    is_strong = torch.zeros_like(parts.mask)
+    for kind in parts.graph.kinds("both"):
+        members = kind.nonzero()[:, 0]
+        strongest = parts.ranking()[members].topk(int(SPARED * len(members))).indices
+        is_strong[members[strongest]] = True
+    return is_strong
+
+
+def _without_scores(parts: Circuit, job: Job) -> Circuit:
+    """Rank each layer's by the size of their weights, so that every layer loses as many."""
+    graph = cast(UnitSpace, parts.graph)
+    by_site = graph.weight_sizes(job.model).split(graph.units_per_site)
+    ranks = [(own.argsort(stable=True).argsort() + own / (1 + own)) / len(own) for own in by_site]
+    return attrs.evolve(parts, priority=torch.cat(ranks).double())
+
+
 def choose(job: Job, options: Prune) -> Removal:
     """Decide what goes, by the selector that the options name or else by `even`."""
     circuit, scope = job.circuit, options.scope or job.circuit.selection.scope
     parts = _as_parts_of_weights(circuit)
     rule = circuit.selection
-    if is_by_name := rule.keep or rule.drop or rule.selector in ("own", EDITED):
+    is_by_name = options.guide == "circuit" and bool(
+        rule.keep or rule.drop or rule.selector in ("own", EDITED)
+    )
+    if is_by_name:
         parts = _sparing_what_is_kept(parts, job)
+    elif options.guide == "none":
+        parts = _without_scores(parts, job)
+    elif options.guide == "random":
+        parts = attrs.evolve(parts, priority=random_scores(job, parts.graph.size))
     if options.selector:
         selection = Selection(options.selector, options.selector_options, scope)
     else:
@@ -131,4 +181,19 @@ def choose(job: Job, options: Prune) -> Removal:
     for layer in protected:
         heads[layer].fill_(False)
         mlps[layer].fill_(False)
-    return Removal(graph, heads, mlps, protected)
+    if options.selector or options.repair == "none" or graph is not parts.graph:
+        return Removal(graph, heads, mlps, protected)
+    spared = parts.mask if is_by_name else _strongest(parts)
+    spared = spared & ~gone & (options.guide != "none")
+    choices = {}
+    for block, *rows in zip(job.model.blocks, heads, mlps, *by_layer(graph, spared), strict=True):
+        for part, removed, own in zip(
+            (block.mixer, block.feed_forward), rows[:2], rows[2:], strict=True
+        ):
+            if part and part.out and removed.any() and not removed.all():
+                # Heads that share a key and a value can leave a checkpoint only together.
+                groups = (
+                    part.kv_heads if isinstance(part, Mixer) and options.even_heads else len(own)
+                )
+                choices[part.out] = Choice.among(part.out, ~own, len(own) // groups)
+    return Removal(graph, heads, mlps, protected, choices)

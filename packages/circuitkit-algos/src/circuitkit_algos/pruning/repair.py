@@ -4,11 +4,10 @@ The original model and the pruned one run side by side, one sublayer at a time, 
 prompts and on general text. A *sublayer* is a block's attention or its MLP. For each, from the
 first that lost something:
 
-1. Run it in both models, as far as its output projection. In the pruned model, zero the inputs of
-   that projection that were removed.
+1. Run it in both models, as far as its output projection.
 2. Find the error: how far the pruned model's residual stream would then be from the original's.
-3. Fit, by ridge regression, a linear map from the inputs that remain to that error, and add it to
-   the projection's weights.
+3. Where there is a choice, remove the inputs of that projection that the others can best stand in
+   for. Fit, by ridge regression, the change to the other weights that best undoes the error.
 4. Move both streams past the sublayer, the pruned one with its new weights.
 
 The error includes all that earlier layers lost, so a sublayer that lost nothing is refitted too.
@@ -29,16 +28,10 @@ from circuitkit.models.parts.mixer import Mixer
 from circuitkit.models.parts.routed import Routed
 from circuitkit.models.parts.sites import ProjectedSite, Site, Value
 from circuitkit.models.parts.sublayer import Sublayer
-from circuitkit_algos.pruning.general_text import Passage
-from circuitkit_algos.pruning.removal import Removal
+from circuitkit_algos.applying.general_text import Passage
+from circuitkit_algos.applying.regression import Fit, Regression
+from circuitkit_algos.pruning.removal import Choice, Removal
 
-RIDGE = 2.0
-"""The pull towards the original weights. It is as strong as this many tokens for each input would
-be if they all asked for no change, so it fades as more text is fitted on."""
-LEAST_RIDGE = 1e-3
-"""As a share of each input's mean square. Below it, float32 may fail to factor the Gram matrix."""
-SILENT_INPUT = 1e-3
-"""An input that never fires is damped as if it had this share of the usual mean square."""
 ANSWER_WEIGHT = 10.0
 """How many tokens of general text one position of an answer counts for."""
 ORIGINAL, PRUNED = 0, 1
@@ -94,42 +87,6 @@ def zeroed(blocks: Sequence[Block], removal: Removal) -> Weights:
     return {projection: refit for part in parts for projection, refit in part.items()}
 
 
-class _Regression:
-    """Weighted ridge regression, from sums that are gathered a batch at a time."""
-
-    def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
-        # A last input that is always 1 carries the total weight and the means.
-        self.gram = torch.zeros(inputs + 1, inputs + 1, device=device)
-        self.cross = torch.zeros(outputs, inputs + 1, device=device)
-        self.tokens = 0
-
-    def add(self, inputs: Tensor, errors: Tensor, importance: Tensor) -> None:
-        """Take [token, in] inputs, the [token, out] errors to predict, and [token] weights."""
-        root = importance.sqrt()
-        columns = torch.cat([inputs.T * root, root[None]]).contiguous()
-        for start in range(0, len(columns), 512):  # the lower triangle is enough
-            end = start + 512
-            self.gram[start:end, :end] += product(columns[start:end], columns[:end])
-        self.cross += product(errors.T * root, columns)
-        self.tokens += len(inputs)
-
-    def solve(self, intercept: bool) -> tuple[Tensor, Tensor]:
-        """Return the [out, in] weights and the [out] offset that best predict the errors."""
-        total_weight = self.gram[-1, -1]
-        gram, cross = self.gram / total_weight, self.cross / total_weight
-        mean_squares = gram.diagonal()[:-1].clone()
-        input_mean, error_mean = gram[-1, :-1], cross[:, -1]
-        if not intercept:  # nothing could make up for the means, so they are not taken out
-            input_mean, error_mean = torch.zeros_like(input_mean), torch.zeros_like(error_mean)
-        gram = gram[:-1, :-1].addr(input_mean, input_mean, alpha=-1)
-        cross = cross[:, :-1].addr(error_mean, input_mean, alpha=-1)
-        # Relative to each input's own size, the ridge also keeps float32 well conditioned.
-        ridge = max(RIDGE * len(gram) / self.tokens, LEAST_RIDGE)
-        gram.diagonal().add_(ridge * (mean_squares + SILENT_INPUT * mean_squares.mean()) + 1e-30)
-        weight = torch.cholesky_solve(cross.T, torch.linalg.cholesky(gram)).T
-        return weight, error_mean - weight @ input_mean
-
-
 @attrs.frozen
 class _Step:
     """A block's mixer or its feed-forward part, and what pruning does to it."""
@@ -138,6 +95,7 @@ class _Step:
     sublayer: Sublayer
     removed: Tensor
     """Its row of the `Removal`."""
+    choice: Choice
     drops_bias: bool
     """True in a block that has lost everything, which can then be left out of the checkpoint."""
 
@@ -224,21 +182,33 @@ def _pass_through(batches: list[_Streams], step: _Step) -> None:
         streams.advance(step, streams.run(step, kept)[1])
 
 
+def _choose(step: _Step, fit: Fit, weight: Tensor, offered: Tensor) -> None:
+    """Remove as many of the open groups as before, but those that are least needed."""
+    removed = step.removed.view(-1, step.choice.together)
+    is_open = step.choice.is_open.view_as(removed)[:, 0]
+    places = (offered.cumsum(0) - 1).view(len(removed), -1)[is_open.to(offered.device)]
+    count = int(removed[is_open, 0].sum())
+    removed[is_open] = fit.least_needed(weight, places, count).cpu()[:, None]
+
+
 def _refit(batches: list[_Streams], step: _Step, projection: Projection) -> Refit:
-    """Steps 1 to 4 for one sublayer."""
-    kept = kept_inputs(projection, step.removed)
+    """Steps 1 to 4 for one sublayer. Any choice that it has is written to `step.removed`."""
+    offered = kept_inputs(projection, step.removed & ~step.choice.is_open)
     has_bias = projection.bias is not None and not step.drops_bias
-    regression = _Regression(int(kept.sum()), len(projection.source), kept.device)
-    both = (streams.run(step, kept) for streams in batches)
-    runs = [(values[PRUNED][:, kept], outputs) for values, outputs in both]
+    regression = Regression(int(offered.sum()), len(projection.source), offered.device)
+    both = (streams.run(step, offered) for streams in batches)
+    runs = [(values[PRUNED][:, offered], outputs) for values, outputs in both]
     for streams, (inputs, outputs) in zip(batches, runs, strict=True):
         regression.add(inputs, *streams.error(step, outputs))
-    correction, offset = regression.solve(intercept=has_bias)
+    fit, weight = regression.fit(intercept=has_bias), projection.source.float() * offered
+    if step.choice.is_open.any():
+        _choose(step, fit, weight[:, offered], offered)
+    kept = kept_inputs(projection, step.removed)
+    change, offset = fit.change(weight[:, offered], kept[offered])
     for streams, (inputs, outputs) in zip(batches, runs, strict=True):
-        outputs[PRUNED] += product(inputs, correction, offset) if kept.any() else offset
+        outputs[PRUNED] += product(inputs, change, offset) if offered.any() else offset
         streams.advance(step, outputs)
-    weight = projection.source.float() * kept
-    weight[:, kept] += correction
+    weight[:, offered] += change
     if projection.bias is None:
         return weight, None
     return weight, projection.bias + offset if has_bias else offset
@@ -274,7 +244,8 @@ def repaired(job: Job, removal: Removal, passages: list[Passage]) -> Weights:
         parts = _sublayers(block, removal)
         is_empty = all(part.out and not kept_inputs(part.out, gone).any() for part, gone in parts)
         for sublayer, removed in parts:
-            step = _Step(block, sublayer, removed, drops_bias=is_empty)
+            choice = sublayer.out and removal.choices.get(sublayer.out)
+            step = _Step(block, sublayer, removed, choice or Choice(removed & False), is_empty)
             follows_a_change = len(weights) > 0
             refits = (follows_a_change or removed.any()) and block.index not in removal.protected
             if refits and isinstance(site := step.site, ProjectedSite):

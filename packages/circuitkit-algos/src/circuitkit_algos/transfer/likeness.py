@@ -16,7 +16,7 @@ from circuitkit import (
     Workbench,
 )
 from circuitkit.models.kernels.products import product
-from circuitkit_algos.pruning.general_text import sample_passages, start_of
+from circuitkit_algos.applying.general_text import sample_passages, start_of
 from circuitkit_algos.transfer.controls import depth_weights
 
 PASSAGES, PASSAGE_TOKENS = 32, 96

@@ -1,0 +1,1 @@
+"""What the applications share: general text, a layer-by-layer calibration, and baselines."""

@@ -1,0 +1,43 @@
+"""Say whether the circuit helped, by doing the same with no circuit and with a random one."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from circuitkit import Job, Outcome
+from circuitkit_algos.options import Guide, Guided
+
+Options = TypeVar("Options", bound=Guided)
+GUIDES: dict[Guide, str] = {
+    "circuit": "the circuit",
+    "none": "no circuit",
+    "random": "a random circuit",
+}
+
+
+def random_scores(job: Job, count: int) -> Tensor:
+    """Return the scores of a random circuit."""
+    return torch.rand(count, generator=torch.Generator().manual_seed(job.seed), dtype=torch.double)
+
+
+def with_baselines(run: Callable[[Job, Options], Outcome]) -> Callable[[Job, Options], Outcome]:
+    """Make an application repeat itself under the other guides, if its options ask for that."""
+
+    @functools.wraps(run)
+    def compared(job: Job, options: Options) -> Outcome:
+        others = [guide for guide in GUIDES if options.baselines and guide != options.guide]
+        # They come first, so that only one changed model is held at a time.
+        baselines = {
+            f"With {GUIDES[guide]}: {name}": values
+            for guide in others
+            for name, values in run(job, attrs.evolve(options, guide=guide)).effects.items()
+        }
+        outcome = run(job, options)
+        lines = outcome.lines | {"Guided by": GUIDES[options.guide]}
+        return attrs.evolve(outcome, lines=lines, effects=outcome.effects | baselines)
+
+    return compared
