@@ -1,7 +1,9 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from circuitkit import Pipeline, load_circuit
@@ -74,12 +76,12 @@ def test_the_whole_file_is_checked_before_any_work(pipeline_file):
         discovery={"sparsity": 30, "n_example": 3},
         evaluate={"pillars": ["patchng"]},
         applications=[
-            {"type": "quantize"},
+            {"type": "selective_finetune"},
             {"type": "prun"},
             {"type": "prune", "text": "gone.txt"},
         ],
         export={"path": ".", "push_to_hub": True},
-        benchmark={"tasks": ["mmlu"]},
+        benchmark={"tasks": ["mmlu"], "limit": 0},
         visualize={"mode": "dashboard"},
     )
     said = cli("run", path, status=2).stderr
@@ -87,11 +89,11 @@ def test_the_whole_file_is_checked_before_any_work(pipeline_file):
         "discovery.sparsity (line 5)",
         "discovery.n_example ",
         "did you mean 'patching'",
-        "'quantize' is not supported",
+        "'selective_finetune' is not supported",
         "did you mean 'prune'",
         "no file at",
         "push_to_hub",
-        "benchmark",
+        "benchmark.limit",
         "visualize.mode",
     ):
         assert fault in said
@@ -143,3 +145,37 @@ def test_the_class_chains_and_agrees_with_the_file(pipeline_file, able_folder, t
         Path("chained/model.safetensors").read_bytes()
         == Path("checkpoints/pruned/model.safetensors").read_bytes()
     )
+
+
+def test_a_benchmark_scores_a_local_task_before_and_after(pipeline_file):
+    choices = [" Paris", " Rome", " Berlin"]
+    rows = [{"q": f"The capital of {land} is", "a": n % 3} for n, land in enumerate("ABCDEFGH")]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {
+        "task": "capitals",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}, "cache_dir": "cache"},
+        "test_split": "test",
+        "output_type": "loglikelihood",
+        "doc_to_text": "q",
+        "doc_to_target": "{{ " + str(choices) + "[a] }}",
+        "metric_list": [{"metric": "perplexity"}],
+    }
+    path = Path(pipeline_file(benchmark={"tasks": ["harness.yaml"], "limit": 6}))
+    path.with_name("harness.yaml").write_text(yaml.safe_dump(task))
+    pipeline = Pipeline.run(path)
+
+    def perplexity(stock):
+        encode, total = pipeline.engine.tokenizer.encode, 0
+        for row in rows[:6]:
+            tokens = torch.tensor(encode(row["q"] + choices[row["a"]]))
+            chances = stock(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+            total -= chances[len(encode(row["q"])) - 1 :].sum().item()
+        return math.exp(total / 6)
+
+    expected = perplexity(pipeline.model), perplexity(pipeline.pruned_model)
+    assert pipeline.outcomes[-2].effects["capitals: perplexity"] == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert expected[0] != pytest.approx(expected[1], rel=1e-3)
+    assert "capitals (6 rows, 0-shot)" in (pipeline.written[-1] / "README.md").read_text()

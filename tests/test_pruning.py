@@ -35,7 +35,7 @@ def discovered(stock, level="node", weak=None):
     pipeline = Pipeline(stock, task, tokenizer=tiny.tokenizer(), precision="float32")
     circuit = pipeline.discover("eap", level=level, n_examples=24).circuit
     if weak:
-        values = torch.tensor([0.0 if weak(name) else 1.0 for name in circuit.graph.names()])
+        values = torch.tensor([0.0 if weak(name) else 2.0 for name in circuit.graph.names()])
         circuit = attrs.evolve(circuit, values=values)
     return Pipeline.from_artifact(circuit, stock, task, tokenizer=tiny.tokenizer())
 
@@ -212,7 +212,7 @@ def test_the_least_needed_inputs_are_those_that_trying_each_refit_finds():
 
     def cost(removed):
         kept = ~torch.isin(torch.arange(12), groups[removed])
-        change, _ = fit.change(weight, kept)
+        change = fit.change(weight, kept)
         assert not (weight + change)[:, ~kept].any()
         return (errors - inputs @ change.T).square().sum() / 400 + (change.square() @ ridge).sum()
 

@@ -370,6 +370,28 @@ def circuitkit_applications() -> list[Application]:
             check="circuitkit_algos.pruning.prune:check",
         ),
         Application(
+            "heal",
+            "circuitkit_algos.training.heal:heal",
+            summary="Distil the original model into the pruned one, with LoRA",
+            options=options.Heal,
+            check="circuitkit_algos.training.heal:check",
+        ),
+        Application(
+            "quantize",
+            "circuitkit_algos.quantizing.quantize:quantize",
+            summary="Round the weights, with more bits where the circuit needs them",
+            options=options.Quantize,
+            check="circuitkit_algos.quantizing.quantize:check",
+        ),
+        Application(
+            "benchmark",
+            "circuitkit_algos.benchmark:benchmark",
+            summary="Run lm-evaluation-harness on the model before and after",
+            options=options.Benchmark,
+            check="circuitkit_algos.benchmark:check",
+            edits="nothing",
+        ),
+        Application(
             "scale_heads",
             "circuitkit_algos.scale_heads:scale_heads",
             summary="Multiply some heads' outputs in every pass, with no change to the weights",

@@ -298,6 +298,63 @@ class Prune(Guided):
             raise ValueError("a selector follows the circuit, so it takes no guide or baselines")
 
 
+_IS_BITS = [at_least(2), attrs.validators.le(8)]
+
+
+@attrs.frozen(kw_only=True)
+class Quantize(Guided):
+    """The options of the `quantize` application."""
+
+    unsupported = ("release_original",)
+
+    bits: int = attrs.field(default=4, validator=_IS_BITS)
+    high_bits: int = attrs.field(default=8, validator=_IS_BITS)
+    high_fraction: float | None = attrs.field(default=None, validator=is_fraction)
+    """The share of the rounded weights that get `high_bits`: 0.3, unless `size` is given."""
+    size: float | None = attrs.field(default=None, validator=is_fraction)
+    """The checkpoint's share of the original's bytes."""
+    group_size: int = attrs.field(default=64, validator=attrs.validators.in_((16, 32, 64, 128)))
+    protect_layers: tuple[int, ...] = ()
+    backend: Literal["quanto", "llmcompressor"] | None = None
+    """Accepted, so that the other CircuitKit's files run. Either gives the same result."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.size is not None and self.high_fraction is not None:
+            raise ValueError("give size or high_fraction, not both")
+        if self.high_bits < self.bits:
+            raise ValueError(f"high_bits must be at least bits, which is {self.bits}")
+
+
+@attrs.frozen(kw_only=True)
+class Heal(Guided):
+    """The options of the `heal` application."""
+
+    lora_rank: int = attrs.field(default=8, validator=[at_least(1), attrs.validators.le(1024)])
+    epochs: int = attrs.field(default=3, validator=at_least(1))
+    learning_rate: float = attrs.field(default=1e-3, validator=attrs.validators.gt(0))
+    batch_size: int = attrs.field(default=4, validator=at_least(1))
+    minutes: float = attrs.field(default=20, validator=attrs.validators.gt(0))
+    """Training ends by then, however few of the `epochs` are done."""
+    score_threshold: float = attrs.field(default=0, validator=at_least(0))
+    """Only attention and MLP layers whose scores' magnitudes sum to this or more are trained."""
+    text_tokens: int = attrs.field(
+        default=32768, validator=[at_least(256), attrs.validators.le(2**22)]
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Benchmark:
+    """The options of the `benchmark` application."""
+
+    tasks: tuple[str, ...] = attrs.field(validator=attrs.validators.min_len(1))
+    """lm-evaluation-harness's names, or the paths of its task files."""
+    limit: int | None = attrs.field(default=None, validator=at_least(1))
+    fewshot: int | None = attrs.field(default=None, validator=at_least(0))
+    """By default, each task's own."""
+    batch_size: int = attrs.field(default=8, validator=at_least(1))
+    backend: Literal["hf"] = "hf"
+
+
 NODES_EXPLAINED = 150
 """How many a page explains."""
 Direction = Literal["noising", "denoising"]

@@ -57,6 +57,10 @@ def circuitkit_commands() -> list[Command]:
             f"{home}.run:prune",
             summary="Remove a circuit's weakest components, and write a checkpoint",
         ),
+        Command("heal", f"{home}.run:heal", summary="Distil a model into its pruned checkpoint"),
+        Command(
+            "quantize", f"{home}.run:quantize", summary="Write a checkpoint of rounded weights"
+        ),
         Command(
             "compare", f"{home}.compare:compare", summary="Tabulate algorithms on tasks and models"
         ),

@@ -41,3 +41,14 @@ def with_baselines(run: Callable[[Job, Options], Outcome]) -> Callable[[Job, Opt
         return attrs.evolve(outcome, lines=lines, effects=outcome.effects | baselines)
 
     return compared
+
+
+def sublayer_scores(job: Job, guide: Guide) -> Tensor:
+    """Return for each [site] how much the circuit needs it: the sum of its nodes' magnitudes."""
+    graph = job.circuit.graph
+    strength = job.circuit.values.abs() if job.circuit.has_scores else job.circuit.mask
+    by_node = graph.per_node(strength.double().nan_to_num(posinf=0))
+    scores = by_node.new_zeros(len(graph.nodes.per_site)).index_add(0, graph.nodes.site, by_node)
+    if guide == "random":
+        scores[1:] = scores[1:][random_scores(job, len(scores) - 1).argsort()]
+    return scores

@@ -124,3 +124,22 @@ def loss(model: Model, passages: list[Passage]) -> float:
     experiment = Experiment(model, examples, Readout.log_probability)
     total = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden)).sum()
     return -float(total) / sum(len(example.targets) for example in examples)
+
+
+def check_text(model: Model, path: Path | None) -> None:
+    """Refuse now a file that could not be used."""
+    if path:
+        passages_from(path, model, 4)
+
+
+def name_of(path: Path | None) -> str:
+    """Say which general text is used."""
+    return path.name if path else "built-in prose"
+
+
+def effects_of(
+    job: Job, changed: Model, held_out: list[Passage], path: Path | None
+) -> dict[str, tuple[float, float]]:
+    """Measure the task and the general text, before and after."""
+    losses = loss(job.model, held_out), loss(changed, held_out)
+    return job.effects(changed) | {f"Loss on general text (held out from {name_of(path)})": losses}

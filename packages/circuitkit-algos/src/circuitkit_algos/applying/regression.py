@@ -28,13 +28,17 @@ class Fit:
     input_mean: Tensor
     error_mean: Tensor
 
-    def change(self, weight: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the [out, in] change that zeroes all but `kept`, and the [out] offset."""
+    def change(self, weight: Tensor, kept: Tensor) -> Tensor:
+        """Return the [out, in] change that zeroes all of `weight` but the `kept` inputs."""
         change = -weight * ~kept
         wanted = self.cross[:, kept] - change[:, ~kept] @ self.gram[~kept][:, kept]
         factor = torch.linalg.cholesky(self.gram[kept][:, kept])
         change[:, kept] = torch.cholesky_solve(wanted.T, factor).T
-        return change, self.error_mean - change @ self.input_mean
+        return change
+
+    def offset(self, change: Tensor) -> Tensor:
+        """Return the [out] change to the bias that goes with a change to the weights."""
+        return self.error_mean - change @ self.input_mean
 
     def least_needed(self, weight: Tensor, groups: Tensor, count: int) -> Tensor:
         """Return which `count` of some [group, member] inputs the others can best stand in for.

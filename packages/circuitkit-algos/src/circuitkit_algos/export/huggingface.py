@@ -1,6 +1,8 @@
 """Write the checkpoint, load it back as any user would, and measure what it gained."""
 
+import contextlib
 import copy
+import io
 import math
 import shutil
 import time
@@ -14,13 +16,22 @@ import transformers
 from circuitkit import Example, Experiment, InputError, Job, Model, Outcome, Readout
 from circuitkit.engine.checks import check_length
 from circuitkit.errors import first_line, is_out_of_memory
+from circuitkit.models.sources.quantized import dequantized
+from circuitkit.storage.files import read_json
 from circuitkit_algos.export.card import model_card
+from circuitkit_algos.export.packing import GRIDS, Grid, packable, packed
 from circuitkit_algos.export.shrink import Shrunk
 
 TOLERANCE = 1e-3
 """The reloaded logits may differ by this share of the largest, from summing in another order."""
 TIMED_SHAPE = (4, 128)
 SENTENCEPIECE = "tokenizer.model"
+NOT_PACKED = (
+    "the rounded weights are written in full, so rounding makes the file no smaller. "
+    "compressed-tensors holds only nn.Linear layers, and none that were changed after rounding"
+)
+
+Grids = dict[str, Grid]
 
 
 @torch.no_grad()
@@ -63,7 +74,7 @@ def _tokens_per_second(models: Sequence[Model]) -> list[float]:
     return best
 
 
-def _describe_size(shrunk: Shrunk) -> dict[str, str]:
+def _describe_size(shrunk: Shrunk, is_packed: bool) -> dict[str, str]:
     shape = shrunk.model.shape
     sizes = {
         "layers": (shape.layers, len(shrunk.blocks)),
@@ -71,6 +82,7 @@ def _describe_size(shrunk: Shrunk) -> dict[str, str]:
         "MLP width": (shape.d_mlp, shrunk.width),
     }
     smaller = [f"{name} {old:,} to {new:,}" for name, (old, new) in sizes.items() if new < old]
+    smaller += ["bits for each weight, as compressed-tensors"] * is_packed
     lines = {"Smaller in": "; ".join(smaller) or "nothing, so it is no smaller and no faster"}
     counts = shrunk.zeroed().items()
     if zeroed := " and ".join(f"{count:,} of its {noun}" for noun, count in counts if count):
@@ -90,31 +102,37 @@ def _copy_sentencepiece(model: Model, folder: Path) -> None:
         shutil.copyfile(found, folder / SENTENCEPIECE)
 
 
-def _write(job: Job, shrunk: Shrunk, folder: Path) -> None:
+def _write(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> None:
+    state, quantization = packed(shrunk, grids)
     # Saving refuses sampling settings that loading accepts, such as a lone temperature.
     saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
     saved.generation_config = transformers.GenerationConfig()
-    saved.save_pretrained(folder, state_dict=shrunk.state)
+    saved.save_pretrained(folder, state_dict=state)
     generation.to_json_file(folder / "generation_config.json")
     for weights_file in folder.glob("*.safetensors"):  # which only their owner could read
         shutil.copymode(folder / "config.json", weights_file)
-    shrunk.config().save_pretrained(folder)
+    config = shrunk.config()
+    if quantization:
+        config.quantization_config = quantization
+    config.save_pretrained(folder)
     job.model.tokenizer.save_pretrained(folder)
     _copy_sentencepiece(job.original, folder)
 
 
-def _write_and_reload(job: Job, shrunk: Shrunk, folder: Path) -> tuple[Model, float]:
+def _write_and_reload(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> tuple[Model, float]:
     """Return the checkpoint as it loads, and its logits' error. It is infinite if they differ."""
     for earlier in folder.glob("model*.safetensors*"):
         earlier.unlink()
     try:
-        _write(job, shrunk, folder)
+        _write(job, shrunk, grids, folder)
     except Exception as failure:  # safetensors and tokenizers each have their own for a full disk
         if is_out_of_memory(failure):
             raise
         raise InputError(f"Cannot write the checkpoint: {first_line(failure)}") from failure
     job.monitor.progress("Exporting", 0.3)
-    stock, loading = type(job.model.stock).from_pretrained(folder, output_loading_info=True)
+    with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors draws its own bars
+        stock, loading = type(job.model.stock).from_pretrained(folder, output_loading_info=True)
+    stock = dequantized(stock) if getattr(stock, "is_quantized", False) else stock
     reloaded, examples = job.wrap(stock), job.fitting_rows.examples[:8]
     check_length(reloaded, max(example.length for example in examples))
     expected = _logits(job.model, examples)
@@ -123,25 +141,29 @@ def _write_and_reload(job: Job, shrunk: Shrunk, folder: Path) -> tuple[Model, fl
     return reloaded, error if is_same else math.inf
 
 
-def _smallest_that_reloads(job: Job, folder: Path) -> tuple[Shrunk, Model, float]:
+def _smallest_that_reloads(job: Job, grids: Grids, folder: Path) -> tuple[Shrunk, Model, float]:
     """A layer's function may depend on its index or its sizes, which only its logits show."""
-    tried = []
+    tried, is_read = [], {name: grid.is_read for name, grid in grids.items()}
     for narrows, drops_blocks in ((True, True), (True, False), (False, False)):
-        shrunk = Shrunk(job.model, narrows, drops_blocks)
+        shrunk = Shrunk(job.model, narrows, drops_blocks, is_read)
         if shrunk.changes not in tried:
             tried.append(shrunk.changes)
-            reloaded, error = _write_and_reload(job, shrunk, folder)
+            reloaded, error = _write_and_reload(job, shrunk, grids, folder)
             if error < math.inf:
                 return shrunk, reloaded, error
     raise InputError(
-        f"The checkpoint of {job.model_name} does not reload as the pruned model, and was not kept"
+        f"The checkpoint of {job.model_name} does not reload as the changed model, and was not kept"
     )
 
 
 def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     """Write a checkpoint that transformers loads, as small as its config allows, and check it."""
     job.monitor.progress("Exporting", 0)
-    shrunk, reloaded, error = _smallest_that_reloads(job, folder)
+    rounded = {name: grid for o in outcomes for name, grid in o.for_export.get(GRIDS, {}).items()}
+    shrunk, reloaded, error = _smallest_that_reloads(
+        job, packable(job.model.stock, rounded), folder
+    )
+    is_packed = "quantization_config" in read_json(folder / "config.json")
     job.monitor.progress("Exporting", 0.6)
 
     weights = [list(model.stock.parameters()) for model in (job.original, reloaded)]
@@ -149,15 +171,22 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
         "Parameters": [sum(weight.numel() for weight in model) for model in weights],
         "Bytes of weights": [sum(weight.nbytes for weight in model) for model in weights],
     }
-    lines = _describe_size(shrunk)
-    lines["Reloaded"] = f"its logits match the pruned model's to {error:.1g}"
-    try:
-        speeds = _tokens_per_second([job.original, reloaded])
-        measures[f"Tokens per second ({job.model.device.type})"] = speeds
-    except (RuntimeError, MemoryError) as failure:
-        if not is_out_of_memory(failure):
-            raise
-        lines["Speed"] = "not measured, for lack of memory"
+    lines = _describe_size(shrunk, is_packed)
+    lines["Reloaded"] = f"its logits match the changed model's to {error:.1g}"
+    if is_packed:
+        stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        measures["Bytes of weights"] = [measures["Bytes of weights"][0], stored]
+        lines["Speed"] = "not measured, as it depends on the runtime's kernels for packed weights"
+    else:
+        if rounded:
+            lines["Not packed"] = NOT_PACKED
+        try:
+            speeds = _tokens_per_second([job.original, reloaded])
+            measures[f"Tokens per second ({job.model.device.type})"] = speeds
+        except (RuntimeError, MemoryError) as failure:
+            if not is_out_of_memory(failure):
+                raise
+            lines["Speed"] = "not measured, for lack of memory"
     outcome = Outcome(
         lines=lines,
         effects={name: (before, after) for name, (before, after) in measures.items()},

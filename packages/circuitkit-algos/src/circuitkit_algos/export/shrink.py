@@ -7,7 +7,7 @@ cut is kept only if a model that is built from the new config has weights of jus
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -55,8 +55,17 @@ def _is_empty(block: Block) -> bool:
 class Shrunk:
     """A smaller config and the state dict that goes with it."""
 
-    def __init__(self, model: Model, narrows: bool = True, drops_blocks: bool = True) -> None:
-        self.model, self.blocks = model, model.blocks
+    def __init__(
+        self,
+        model: Model,
+        narrows: bool = True,
+        drops_blocks: bool = True,
+        is_read: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`is_read` says by a layer's name which [in] inputs count as used, even if zeroed."""
+        self.model, self.blocks, self._is_read = model, model.blocks, is_read or {}
+        self._cuts: dict[tuple[str, bool], Tensor] = {}
+        """By a layer's name, and whether they are its outputs, the indices that it keeps."""
         self.width, self.heads = model.shape.d_mlp, model.shape.heads
         self.state: dict[str, Tensor] = dict(model.stock.state_dict())
         self.changes: dict[str, Any] = {}
@@ -89,7 +98,7 @@ class Shrunk:
 
     def _attempt(self, cut: Callable[[], None]) -> bool:
         """Make a cut, and undo it unless the config can describe the result."""
-        before = vars(self) | {"state": dict(self.state), "changes": dict(self.changes)}
+        before = vars(self) | {key: dict(vars(self)[key]) for key in ("state", "changes", "_cuts")}
         cut()
         if self.changes == before["changes"] or not self._fits():
             vars(self).update(before)
@@ -111,14 +120,30 @@ class Shrunk:
                 counts["MLP neurons"] += unused - (shape.d_mlp - self.width)
         return counts
 
-    def _keep(self, block: Block, projection: Projection, index: Tensor, outputs: bool) -> None:
+    def renamed(self, name: str) -> str | None:
+        """Return a module's name in the checkpoint, or None if its block is dropped."""
+        for block, path in zip(self.model.layout.blocks, self._paths, strict=True):
+            if name.startswith(f"{block.whole.path}."):
+                return name.replace(block.whole.path, path, 1) if path else None
+        return name
+
+    def kept(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        """Return the indices of the outputs and the inputs that a linear layer keeps."""
+        return (
+            self._cuts.get((name, True), torch.arange(outputs)),
+            self._cuts.get((name, False), torch.arange(inputs)),
+        )
+
+    def _reads(self, projection: Projection, units: int) -> Tensor:
+        given = self._is_read.get(self._names[projection])
+        return projection.reads(units) if given is None else given.view(units, -1).any(1).cpu()
+
+    def _keep(self, projection: Projection, index: Tensor, outputs: bool) -> None:
         """Keep only these outputs, or these inputs, of a projection."""
         name, index = self._names[projection], index.flatten()
         transposed = isinstance(self.model.stock.get_submodule(name), Conv1D)
-        name = name.replace(
-            self.model.layout.blocks[block.index].whole.path, self._paths[block.index], 1
-        )
-        for key, axis in ((f"{name}.weight", int(outputs == transposed)), (f"{name}.bias", 0)):
+        self._cuts[name, outputs], path = index, self.renamed(name)
+        for key, axis in ((f"{path}.weight", int(outputs == transposed)), (f"{path}.bias", 0)):
             if key in self.state and (outputs or key.endswith("weight")):
                 self.state[key] = self.state[key].index_select(
                     axis, index.to(self.state[key].device)
@@ -128,7 +153,7 @@ class Shrunk:
         full, family = self.model.shape.d_mlp, self.model.family
         if not full or any(layer.d_mlp != full for layer in self.model.shape.by_layer):
             return
-        used = torch.stack([block.w_down.reads(full) for block in self.blocks])
+        used = torch.stack([self._reads(block.w_down, full) for block in self.blocks])
         if (width := padded_width(max(1, int(used.sum(1).max())), full)) < full:
             for key in [family.mlp_width_key] if family.mlp_width_key else WIDTH_KEYS:
                 if hasattr(self.model.config, key):
@@ -138,12 +163,12 @@ class Shrunk:
         self.changes[key] = self.width = kept_by_block.shape[1]
         for block, kept in zip(self.blocks, kept_by_block, strict=True):
             assert block.feed_forward
-            self._keep(block, block.w_down, kept, outputs=False)
+            self._keep(block.w_down, kept, outputs=False)
             for part in block.feed_forward.projections:
                 if len(part.source) % self.model.shape.d_mlp == 0:
                     # A fused gate and up projection holds each neuron twice.
                     rows = torch.arange(len(part.source)).view(-1, self.model.shape.d_mlp)
-                    self._keep(block, part, rows[:, kept], outputs=True)
+                    self._keep(part, rows[:, kept], outputs=True)
 
     def _ways_to_drop_heads(self) -> Iterator[Callable[[], None]]:
         """Fewer key-value groups, fewer queries in each, or both. The smallest comes first."""
@@ -155,7 +180,9 @@ class Shrunk:
         if not (is_alike and has_key and self.model.family.explicit_head_dim):
             return
         ((heads, groups, d_head),) = sizes
-        used = torch.stack([block.w_o.reads(heads).view(groups, -1) for block in self.blocks])
+        used = torch.stack(
+            [self._reads(block.w_o, heads).view(groups, -1) for block in self.blocks]
+        )
         smaller = sorted(
             (count * size, count)
             for count in range(max(1, int(used.any(2).sum(1).max())), groups + 1)
@@ -177,12 +204,12 @@ class Shrunk:
             groups = _first(layer.any(1), count)
             queries = groups[:, None] * layer.shape[1] + _first(layer[groups], self.heads // count)
             columns = torch.arange(mixer.heads * mixer.d_head).view(mixer.heads, -1)
-            self._keep(block, block.w_o, columns[queries], outputs=False)
+            self._keep(block.w_o, columns[queries], outputs=False)
             q, k, v = mixer.split([torch.arange(len(part.source)) for part in mixer.w_qkv])
             rows = [q[queries].flatten(), k[groups].flatten(), v[groups].flatten()]
             by_projection = rows if len(mixer.w_qkv) == 3 else [torch.cat(rows).sort().values]
             for part, index in zip(mixer.w_qkv, by_projection, strict=True):
-                self._keep(block, part, index, outputs=True)
+                self._keep(part, index, outputs=True)
 
     def _drop_blocks(self) -> None:
         blocks = [block for block in self.blocks if not _is_empty(block)] or self.blocks[:1]

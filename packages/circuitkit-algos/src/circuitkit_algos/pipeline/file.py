@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 
@@ -25,14 +25,12 @@ from circuitkit_algos.pipeline.sections import (
 )
 
 OUTPUT_DIR = "./pipeline_output"
-UNSUPPORTED_APPLICATIONS = ("quantize", "selective_finetune")
+UNSUPPORTED_APPLICATIONS = ("selective_finetune",)
 
 
 @attrs.frozen(kw_only=True)
 class _File:
     """The top-level keys. Those typed Any are checked by their own readers."""
-
-    unsupported: ClassVar = ("benchmark",)
 
     model: Any = None
     task: Any = None
@@ -47,8 +45,14 @@ class _File:
     discovery: dict[str, Any] | None = None
     evaluate: dict[str, Any] | None = None
     applications: Any = None
+    benchmark: dict[str, Any] | None = None
     export: Any = None
     visualize: Any = None
+
+
+@attrs.frozen
+class _Switch:
+    enabled: bool
 
 
 Step = tuple[Application, Any]
@@ -104,6 +108,20 @@ def _read_applications(document: Document) -> list[Step]:
     return [step for step in steps if step]
 
 
+def _read_benchmark(document: Document) -> list[Step]:
+    """The section stands for a last application, so that its figures reach the model card."""
+    if not isinstance(section := document.values.get("benchmark"), Mapping):
+        return []
+    options = {**section, "type": "benchmark"}
+    switch = document.read(_Switch, {"enabled": options.pop("enabled", True)}, "benchmark")
+    step = switch and switch.enabled and read_application(document, options, "benchmark")
+    if not step or step[1] is None:
+        return []
+    application, chosen = step
+    tasks = (str(document.locate(t)) if t.endswith((".yaml", ".yml")) else t for t in chosen.tasks)
+    return [(application, attrs.evolve(chosen, tasks=tuple(tasks)))]
+
+
 def read_export(document: Document, model: str, *others: Path) -> ExportSection | None:
     """Read the `export` section. `others` are files that the export must not swallow."""
     if (export := document.read(ExportSection, document.values["export"], "export")) is not None:
@@ -144,11 +162,6 @@ def read_pipeline(source: ConfigLike, overrides: Mapping[str, Any] | None = None
     if isinstance(values.get("model"), Mapping):
         document.fault(("model",), "must be a name here; run a discovery config with discover-yaml")
         document.finish()
-    if (
-        isinstance(values.get("benchmark"), Mapping)
-        and str(values["benchmark"].get("enabled")).lower() == "false"
-    ):
-        del values["benchmark"]
     document.read(_File, values)
     if request := _read_request(document):
         request = request.in_folder(resolve(Path(), str(values.get("output_dir") or OUTPUT_DIR)))
@@ -161,7 +174,7 @@ def read_pipeline(source: ConfigLike, overrides: Mapping[str, Any] | None = None
     if evaluation and request:
         with document.at("evaluate", "pillars"):
             check_pillars(evaluation, evaluation.task or request.task, repeatable=True)
-    applications = _read_applications(document)
+    applications = _read_applications(document) + _read_benchmark(document)
     if applications and values.get("device_map"):
         document.fault(("applications",), NEEDS_ONE_DEVICE)
     edits = [application.edits for application, _ in applications]

@@ -31,7 +31,8 @@ class ExportSection:
     unsupported: ClassVar = ("push_to_hub", "hub_repo", "hub_private", "overwrite")
 
     path: str
-    intervention: Literal["pruning"] = "pruning"
+    intervention: Literal["pruning", "quantization"] | None = None
+    """Accepted from the other CircuitKit's files. The export is of whatever was applied."""
     format: str = attrs.field(default="huggingface", validator=is_offered(Exporter))
 
     @property

@@ -31,7 +31,7 @@ from circuitkit.storage.keys import inputs_key
 from circuitkit.storage.naming import set_aside
 from circuitkit.storage.native import files_of
 from circuitkit.workflow.circuit import task_for
-from circuitkit.workflow.loading import model_config_for, name_and_stock
+from circuitkit.workflow.loading import load_model, model_config_for, name_and_stock
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
 from circuitkit.workflow.plans.flat import MODEL_KEYS, request_from_call
 from circuitkit.workflow.plans.tasks import TaskLike
@@ -248,6 +248,28 @@ class Pipeline:
     ) -> Self:
         """Remove the weakest components from the weights, and repair the rest."""
         return self.apply("prune", sparsity=sparsity, scope=scope, **options)
+
+    def heal(self, pruned: str | os.PathLike[str] | None = None, **options: Any) -> Self:
+        """Distil the original model into the changed one, or into the checkpoint `pruned`."""
+        if pruned is not None:
+            config = attrs.evolve(self._config, name=str(pruned), revision=None, adapter=None)
+            loaded, original = load_model(config, self.monitor), self._bench.model
+            if loaded.tokenizer.get_vocab() != original.tokenizer.get_vocab():
+                raise InputError(f"{pruned} has another vocabulary than {self._config.name}")
+            self.outcomes, self._applied, self._changed = [], [], loaded
+        return self.apply("heal", **options)
+
+    def quantize(
+        self, bits: int | None = None, high_fraction: float | None = None, **options: Any
+    ) -> Self:
+        """Round the weights, with more bits where the circuit needs them."""
+        return self.apply("quantize", bits=bits, high_fraction=high_fraction, **options)
+
+    def benchmark(
+        self, tasks: Sequence[str] | str, limit: int | None = None, **options: Any
+    ) -> Self:
+        """Run lm-evaluation-harness on the original model and the changed one."""
+        return self.apply("benchmark", tasks=tasks, limit=limit, **options)
 
     def check_export(self, path: str | os.PathLike[str], **settings: Any) -> ExportSection:
         """Refuse now what `export` would refuse after the work."""

@@ -2,7 +2,7 @@
 
 from circuitkit import InputError, Job, Model, Outcome
 from circuitkit_algos.applying.baselines import with_baselines
-from circuitkit_algos.applying.general_text import general_text, loss, passages_from
+from circuitkit_algos.applying.general_text import check_text, effects_of, general_text, name_of
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import protected_layers
 from circuitkit_algos.pruning.removal import choose, is_in_weights
@@ -14,8 +14,7 @@ def check(model: Model, options: Prune) -> None:
     protected_layers(model, options.protect_layers)
     if options.repair != "none":
         model.require("stream", "a repair, so prune it with `repair: none`")
-    if options.text:
-        passages_from(options.text, model, 4)
+    check_text(model, options.text)
 
 
 @with_baselines
@@ -36,7 +35,7 @@ def prune(job: Job, options: Prune) -> Outcome:
     fitting, held_out = general_text(job, options.text, options.text_tokens if repairs else 0)
     weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
     pruned = job.changed(weights)
-    text = options.text.name if options.text else "built-in prose"
+    text = name_of(options.text)
     lines = {"Removed": str(removal), "Repair": "none"}
     if repairs:
         lines["Repair"] = (
@@ -44,6 +43,5 @@ def prune(job: Job, options: Prune) -> Outcome:
         )
     if removal.protected:
         lines["Protected layers"] = ", ".join(map(str, sorted(removal.protected)))
-    losses = loss(job.model, held_out), loss(pruned, held_out)
-    effects = job.effects(pruned) | {f"Loss on general text (held out from {text})": losses}
+    effects = effects_of(job, pruned, held_out, options.text)
     return Outcome(model=pruned, lines=lines, effects=effects, values={"removed": removal.names})

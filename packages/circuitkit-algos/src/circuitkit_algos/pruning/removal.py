@@ -17,7 +17,7 @@ from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.options import Prune
 from circuitkit_algos.pruning.even import by_layer, protected_layers
 
-SPARED = 0.15
+SPARED = 0.02
 """The repair never removes this share of each kind, the circuit's strongest, to keep another."""
 
 
@@ -185,7 +185,7 @@ def choose(job: Job, options: Prune) -> Removal:
         return Removal(graph, heads, mlps, protected)
     spared = parts.mask if is_by_name else _strongest(parts)
     spared = spared & ~gone & (options.guide != "none")
-    choices = {}
+    choices: dict[Projection, Choice] = {}
     for block, *rows in zip(job.model.blocks, heads, mlps, *by_layer(graph, spared), strict=True):
         for part, removed, own in zip(
             (block.mixer, block.feed_forward), rows[:2], rows[2:], strict=True
@@ -195,5 +195,6 @@ def choose(job: Job, options: Prune) -> Removal:
                 groups = (
                     part.kv_heads if isinstance(part, Mixer) and options.even_heads else len(own)
                 )
-                choices[part.out] = Choice.among(part.out, ~own, len(own) // groups)
+                choice = Choice.among(part.out, ~own, len(own) // groups)
+                choices |= {part.out: choice} if choice.is_open.any() else {}
     return Removal(graph, heads, mlps, protected, choices)

@@ -294,7 +294,7 @@ class Application(Provider):
     hook = "circuitkit_applications"
     noun = "application"
 
-    edits: Literal["weights", "activations"] = "weights"
+    edits: Literal["weights", "activations", "nothing"] = "weights"
     """An edit to activations is in no weight, so neither an export nor new weights may follow."""
 
 

@@ -41,9 +41,11 @@ class Outcome:
     """Measurements before and after."""
     values: dict[str, Any] = attrs.Factory(dict)
     """Details for the JSON record."""
+    for_export: dict[str, Any] = attrs.Factory(dict)
+    """What an exporter may use and no record holds, such as the grids of rounded weights."""
 
     def record(self) -> dict[str, Any]:
-        """Return all but the model, for the export's JSON record."""
+        """Return its lines, effects and values, for the export's JSON record."""
         return {"lines": self.lines, "effects": self.effects, "values": self.values}
 
     def table(self) -> list[tuple[str, str, str]]:
