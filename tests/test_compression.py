@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from circuitkit import InputError
+from census.tiny_models import tiny_model
+from circuitkit import InputError, Pipeline
 from circuitkit_algos.applying.general_text import TEXT_TO_MEASURE, passages_from
 from circuitkit_algos.quantizing.rounding import best_scales, rounded
 from test_pruning import QUICK, TOKENS, discovered, short_passages  # noqa: F401
@@ -142,7 +143,37 @@ def test_the_commands_heal_a_narrower_checkpoint_and_quantize(able_folder):
     quick = "--set", "text_tokens=256"
     cli("prune", "-a", "c.pt", "--scope", "mlp", "-o", "narrow", *quick)
     assert "Trained" in cli("heal", "-c", "c.pt", "-p", "narrow", "-o", "healed", *quick).stdout
+    assert "## Prune" in Path("healed/README.md").read_text()
     configs = [transformers.AutoConfig.from_pretrained(name) for name in ("narrow", "healed")]
     assert configs[0].to_diff_dict() == configs[1].to_diff_dict()
     output = cli("quantize", "-a", "c.pt", "--bits", "3", "--baselines", "-o", "q", *quick).stdout
     assert "at 3 bits" in output and "With no circuit" in output
+
+
+def test_a_bfloat16_export_with_biases_and_mixed_bits_loads_here_too():
+    tiny.stock("qwen2", **WIDE).bfloat16().save_pretrained("source")
+    tiny.tokenizer().save_pretrained("source")
+    pipeline = Pipeline("source", write_task(Path("task"), MANY_ROWS)).discover(
+        "eap", n_examples=24
+    )
+    assert set(pipeline.quantize(**QUICK).export("out").outcomes[0].values["bits"].values()) == {
+        4,
+        8,
+    }
+    loaded = Pipeline("out").engine.stock.state_dict()
+    assert all(torch.equal(loaded[k], v) for k, v in pipeline.pruned_model.state_dict().items())
+
+
+def test_a_refused_healing_of_a_checkpoint_loses_nothing():
+    pipeline = discovered(tiny.stock("llama")).prune(0.3, "heads", repair="none").export("out")
+    pruned = pipeline.pruned_model
+    with pytest.raises(InputError, match="epochs"):
+        pipeline.heal("out", epochs=0)
+    assert pipeline.pruned_model is pruned and len(pipeline.outcomes) == 2
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "lfm2", "deepseek_v3", "mixtral"])
+def test_other_architectures_are_rounded_closely_and_exported(kind):
+    pipeline = discovered(tiny_model(kind)).quantize(8, **QUICK).export("out")
+    assert divergence(pipeline) < 0.05  # a random router flips at the least change
+    assert ("Not packed" in pipeline.outcomes[-1].lines) == (kind in ("deepseek_v3", "mixtral"))

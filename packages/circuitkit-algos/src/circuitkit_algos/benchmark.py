@@ -40,8 +40,9 @@ def _results(model: Model, options: Benchmark, seed: int) -> dict[str, Any]:
     # The harness sets a pad token and eval mode, so it gets its own objects over the same weights.
     weights = (*model.stock.parameters(), *model.stock.buffers())
     stock = copy.deepcopy(model.stock, {id(tensor): tensor for tensor in weights})
+    chatter = io.StringIO()  # its own bars and remarks
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # it draws its own bars
+        with contextlib.redirect_stderr(chatter), contextlib.redirect_stdout(chatter):
             return simple_evaluate(
                 HFLM(
                     stock, tokenizer=copy.deepcopy(model.tokenizer), batch_size=options.batch_size

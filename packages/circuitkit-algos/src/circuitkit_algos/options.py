@@ -341,6 +341,12 @@ class Heal(Guided):
         default=32768, validator=[at_least(256), attrs.validators.le(2**22)]
     )
 
+    def __attrs_post_init__(self) -> None:
+        if self.baselines and not self.score_threshold:
+            raise ValueError(
+                "with no score_threshold every layer is trained, so baselines are alike"
+            )
+
 
 @attrs.frozen(kw_only=True)
 class Benchmark:

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Job, Outcome
+from circuitkit import InputError, Job, Outcome
 from circuitkit_algos.options import Guide, Guided
 
 Options = TypeVar("Options", bound=Guided)
@@ -37,7 +37,7 @@ def with_baselines(run: Callable[[Job, Options], Outcome]) -> Callable[[Job, Opt
             for name, values in run(job, attrs.evolve(options, guide=guide)).effects.items()
         }
         outcome = run(job, options)
-        lines = outcome.lines | {"Guided by": GUIDES[options.guide]}
+        lines = {"Guided by": GUIDES[options.guide]} | outcome.lines
         return attrs.evolve(outcome, lines=lines, effects=outcome.effects | baselines)
 
     return compared
@@ -45,6 +45,8 @@ def with_baselines(run: Callable[[Job, Options], Outcome]) -> Callable[[Job, Opt
 
 def sublayer_scores(job: Job, guide: Guide) -> Tensor:
     """Return for each [site] how much the circuit needs it: the sum of its nodes' magnitudes."""
+    if job.model.shape.layers != job.original.shape.layers:
+        raise InputError("The checkpoint has lost layers that the circuit names; set guide: none")
     graph = job.circuit.graph
     strength = job.circuit.values.abs() if job.circuit.has_scores else job.circuit.mask
     by_node = graph.per_node(strength.double().nan_to_num(posinf=0))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from circuitkit import Example, Experiment, InputError, Job, Model, Outcome, Readout
+from circuitkit import Example, Experiment, InputError, Job, Model, Outcome, Readout, Shape
 from circuitkit.engine.checks import check_length
 from circuitkit.errors import first_line, is_out_of_memory
 from circuitkit.models.sources.quantized import dequantized
@@ -27,8 +27,8 @@ TOLERANCE = 1e-3
 TIMED_SHAPE = (4, 128)
 SENTENCEPIECE = "tokenizer.model"
 NOT_PACKED = (
-    "the rounded weights are written in full, so rounding makes the file no smaller. "
-    "compressed-tensors holds only nn.Linear layers, and none that were changed after rounding"
+    "{} of the {} rounded layers are written in full, and are no smaller. Only plain nn.Linear "
+    "layers can be packed, in a model with no experts, and none that were changed after rounding"
 )
 
 Grids = dict[str, Grid]
@@ -74,8 +74,7 @@ def _tokens_per_second(models: Sequence[Model]) -> list[float]:
     return best
 
 
-def _describe_size(shrunk: Shrunk, is_packed: bool) -> dict[str, str]:
-    shape = shrunk.model.shape
+def _describe_size(shape: Shape, shrunk: Shrunk, is_packed: bool) -> dict[str, str]:
     sizes = {
         "layers": (shape.layers, len(shrunk.blocks)),
         "heads per layer": (shape.heads, shrunk.heads),
@@ -160,9 +159,8 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     """Write a checkpoint that transformers loads, as small as its config allows, and check it."""
     job.monitor.progress("Exporting", 0)
     rounded = {name: grid for o in outcomes for name, grid in o.for_export.get(GRIDS, {}).items()}
-    shrunk, reloaded, error = _smallest_that_reloads(
-        job, packable(job.model.stock, rounded), folder
-    )
+    grids = packable(job.model.stock, rounded)
+    shrunk, reloaded, error = _smallest_that_reloads(job, grids, folder)
     is_packed = "quantization_config" in read_json(folder / "config.json")
     job.monitor.progress("Exporting", 0.6)
 
@@ -171,15 +169,15 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
         "Parameters": [sum(weight.numel() for weight in model) for model in weights],
         "Bytes of weights": [sum(weight.nbytes for weight in model) for model in weights],
     }
-    lines = _describe_size(shrunk, is_packed)
+    lines = _describe_size(job.original.shape, shrunk, is_packed)
     lines["Reloaded"] = f"its logits match the changed model's to {error:.1g}"
+    if unpacked := len(rounded) - len(grids) * is_packed:
+        lines["Not packed"] = NOT_PACKED.format(unpacked, len(rounded))
     if is_packed:
         stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         measures["Bytes of weights"] = [measures["Bytes of weights"][0], stored]
         lines["Speed"] = "not measured, as it depends on the runtime's kernels for packed weights"
     else:
-        if rounded:
-            lines["Not packed"] = NOT_PACKED
         try:
             speeds = _tokens_per_second([job.original, reloaded])
             measures[f"Tokens per second ({job.model.device.type})"] = speeds

@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from circuitkit.models.kernels.experts import is_experts
 from circuitkit_algos.export.shrink import Shrunk
 
 GRIDS = "grids"
@@ -39,8 +40,15 @@ class Grid:
         return whole
 
 
+def can_pack(stock: Any) -> bool:
+    """Say whether it has no experts, which transformers would look for in packed form too."""
+    return not any(map(is_experts, stock.modules()))
+
+
 def packable(stock: Any, grids: Mapping[str, Grid]) -> dict[str, Grid]:
     """Return the grids of plain linear layers whose weights nothing has changed since."""
+    if not can_pack(stock):
+        return {}
     layers = {name: stock.get_submodule(name) for name in grids}
     return {
         name: grid

@@ -30,6 +30,7 @@ from circuitkit.storage.files import check_writable, read_json
 from circuitkit.storage.keys import inputs_key
 from circuitkit.storage.naming import set_aside
 from circuitkit.storage.native import files_of
+from circuitkit.storage.tensor_file import restoring
 from circuitkit.workflow.circuit import task_for
 from circuitkit.workflow.loading import load_model, model_config_for, name_and_stock
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
@@ -53,6 +54,14 @@ from circuitkit_algos.pipeline.sections import CustomData, ExportSection, custom
 from circuitkit_algos.setting import Setting
 
 REPORT = "faithfulness_report.json"
+
+
+def _applied_to(folder: Path) -> list[Outcome]:
+    """What the applications behind one of our checkpoints did, so that the next one says it too."""
+    if not (path := folder / RECORD).is_file():
+        return []
+    with restoring(path):
+        return [Outcome(**each) for each in read_json(path) if "application" in each["values"]]
 
 
 class Pipeline:
@@ -251,13 +260,19 @@ class Pipeline:
 
     def heal(self, pruned: str | os.PathLike[str] | None = None, **options: Any) -> Self:
         """Distil the original model into the changed one, or into the checkpoint `pruned`."""
-        if pruned is not None:
-            config = attrs.evolve(self._config, name=str(pruned), revision=None, adapter=None)
-            loaded, original = load_model(config, self.monitor), self._bench.model
-            if loaded.tokenizer.get_vocab() != original.tokenizer.get_vocab():
-                raise InputError(f"{pruned} has another vocabulary than {self._config.name}")
-            self.outcomes, self._applied, self._changed = [], [], loaded
-        return self.apply("heal", **options)
+        if pruned is None:
+            return self.apply("heal", **options)
+        config = attrs.evolve(self._config, name=str(pruned), revision=None, adapter=None)
+        loaded = load_model(config, self.monitor)
+        if loaded.tokenizer.get_vocab() != self._bench.model.tokenizer.get_vocab():
+            raise InputError(f"{pruned} has another vocabulary than {self._config.name}")
+        earlier = self.outcomes, self._applied, self._changed
+        self.outcomes, self._applied, self._changed = [], _applied_to(Path(pruned)), loaded
+        try:
+            return self.apply("heal", **options)
+        except BaseException:
+            self.outcomes, self._applied, self._changed = earlier
+            raise
 
     def quantize(
         self, bits: int | None = None, high_fraction: float | None = None, **options: Any
@@ -404,7 +419,9 @@ class Pipeline:
     @first_process_only
     def _apply_and_export(self, steps: list[Step], export: ExportSection | None) -> None:
         """Applications leave no file but the export, so they are reused only together with it."""
-        key = self._key(self._bench, self.task, steps, export) if export else None
+        # One that only measures, as a benchmark does, may read data that no key covers.
+        is_keyed = export and all(application.edits != "nothing" for application, _ in steps)
+        key = self._key(self._bench, self.task, steps, export) if is_keyed else None
         if export and self._is_current("export", key, sorted(export.folder.glob("[!.]*"))):
             self.outcomes = [Outcome(**record) for record in read_json(export.folder / RECORD)]
             self.written.append(export.folder)

@@ -20,6 +20,8 @@ def check(model: Model, options: Prune) -> None:
 @with_baselines
 def prune(job: Job, options: Prune) -> Outcome:
     """Choose what to remove, take it out of the weights, repair the rest, and measure."""
+    if job.model.shape != job.original.shape:
+        raise InputError("The checkpoint is smaller than the circuit's model; discover on it anew")
     if not job.circuit.graph.tells_nodes_apart:
         raise InputError(
             "Some of this circuit's components stand for several nodes, so it cannot say which of "

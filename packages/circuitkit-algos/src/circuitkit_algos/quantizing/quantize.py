@@ -27,7 +27,7 @@ from circuitkit_algos.applying.extras import require
 from circuitkit_algos.applying.general_text import check_text, effects_of, general_text, name_of
 from circuitkit_algos.applying.regression import Regression
 from circuitkit_algos.dictionaries.hooks import input_norm
-from circuitkit_algos.export.packing import GRIDS, Grid
+from circuitkit_algos.export.packing import GRIDS, Grid, can_pack
 from circuitkit_algos.export.shrink import Shrunk
 from circuitkit_algos.options import Quantize
 from circuitkit_algos.pruning.even import protected_layers
@@ -35,6 +35,8 @@ from circuitkit_algos.quantizing.rounding import best_scales, rounded
 from circuitkit_algos.quantizing.widths import bit_widths
 
 SMALLEST_GROUP = 16
+HEADER_BYTES = 640
+"""More than a file's header takes to list a packed layer, with its share of all else."""
 
 
 def check(model: Model, options: Quantize) -> None:
@@ -42,8 +44,10 @@ def check(model: Model, options: Quantize) -> None:
     protected_layers(model, options.protect_layers)
     model.require("stream", "quantization")
     check_text(model, options.text)
-    if any(type(module) is nn.Linear for module in _block_modules(model)):
+    if can_pack(model.stock) and any(type(part) is nn.Linear for part in _block_modules(model)):
         require("compressed_tensors", "compressed-tensors", "Quantizing")
+    elif options.size is not None:
+        raise InputError(f"{model.name}'s layers cannot be packed, so rounding reaches no size")
 
 
 def _block_modules(model: Model) -> Iterator[nn.Module]:
@@ -122,7 +126,8 @@ class _Rounder:
 
         with contextlib.ExitStack() as hooks:
             for projection in projections:
-                hooks.enter_context(projection.register_forward_hook(replace))
+                # It comes before the engine's own hook, which pads the outputs of some models.
+                hooks.enter_context(projection.register_forward_hook(replace, prepend=True))
             yield
 
     def round_sublayer(self, batches: list[Streams], step: Step, bits: int) -> None:
@@ -140,10 +145,12 @@ class _Rounder:
 
 
 def _projections(step: Step) -> list[Projection]:
-    """Those of a sublayer that can be rounded. A mixture of experts has none."""
-    part = step.sublayer
-    is_plain = isinstance(step.site, ProjectedSite) and part.out and part.projections
-    return [*part.projections, part.out] if is_plain and part.out and part.out.source.any() else []
+    """Those of a sublayer that can be rounded. Experts and latent attention have none."""
+    part, width = step.sublayer, step.sublayer.modules.d_model
+    if not (isinstance(step.site, ProjectedSite) and part.out and part.out.source.any()):
+        return []
+    reads_the_stream = {projection.in_features for projection in part.projections} == {width}
+    return [*part.projections, part.out] if reads_the_stream else []
 
 
 def _widths(job: Job, options: Quantize, steps: list[Step], rounder: _Rounder) -> dict[int, int]:
@@ -158,7 +165,7 @@ def _widths(job: Job, options: Quantize, steps: list[Step], rounder: _Rounder) -
             "There is nothing to quantize: every layer is protected, gone or a mixture"
         )
     saved = sum(
-        rounder.count(p) * p.source.itemsize * (1 - 1 / rounder.group_size(p))
+        rounder.count(p) * p.source.itemsize * (1 - 1 / rounder.group_size(p)) - HEADER_BYTES
         for own in by_site.values()
         for p in own
     )

@@ -40,8 +40,6 @@ def _trained(job: Job, options: Heal) -> list[Projection]:
     """The projections of the sublayers that are chosen, and have any weights left."""
     parts = [part for block in job.model.blocks for part in block.sublayers]
     if options.score_threshold and options.guide != "none":
-        if job.model.shape.layers != job.original.shape.layers:
-            raise InputError("score_threshold needs the circuit's layers, and some were dropped")
         scores = sublayer_scores(job, options.guide)
         parts = [part for part in parts if scores[part.site.number] >= options.score_threshold]
     live = (part for part in parts if part.out and part.out.source.any())
@@ -119,5 +117,7 @@ def heal(job: Job, options: Heal) -> Outcome:
         "Steps": f"{steps}, on the task's prompts and {sum(map(len, fitting)):,} tokens of "
         f"{name_of(options.text)}",
     }
+    if not options.score_threshold:
+        lines["Guided by"] = "no circuit, since every layer is trained"
     effects = effects_of(job, healed, held_out, options.text)
     return Outcome(model=healed, lines=lines, effects=effects, values={"steps": taken})

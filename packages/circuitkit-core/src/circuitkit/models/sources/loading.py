@@ -158,7 +158,9 @@ def load_stock(model: ModelConfig, config: Any, auto: Any, monitor: Monitor) -> 
     """Return the model as transformers loads it, in the dtype of its checkpoint."""
     name = model.name
     quantization = getattr(config, "quantization_config", None) or {}
-    if quantization.get("quant_method") in DEQUANTIZED_AT_LOAD:
+    # transformers would unpack all layers by the first scheme, so others are left for later.
+    has_one_scheme = len(quantization.get("config_groups") or ()) <= 1
+    if quantization.get("quant_method") in DEQUANTIZED_AT_LOAD and has_one_scheme:
         quantization["dequantize"] = True
         monitor.note(QUANTIZED.format(name))
     advice = "Check model.device_map." if model.device_map else WHAT_A_MODEL_IS

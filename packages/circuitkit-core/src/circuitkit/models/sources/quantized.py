@@ -76,6 +76,8 @@ def _measured(layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
     width = layer.in_features
     has_bias = getattr(layer, "bias", None) is not None
     bias = layer.bias.detach() if has_bias else None
+    if "quantization_scheme" in vars(layer) and not layer._modules:  # unpacked, and so exact
+        return layer.weight.detach(), bias
     # Large inputs, since a bias would take the low bits of a small weight.
     size = 64.0 if has_bias else 1.0
     offset, parts = _outputs(layer, like.new_zeros(1, width)), []
