@@ -80,11 +80,13 @@ def test_the_circuit_gets_the_bits_and_a_size_is_met():
 
     pipeline = discovered(tiny.stock("llama", **WIDE), weak=weak)
     bits = (
-        pipeline.quantize(high_fraction=0.3, protect_layers=[0], **QUICK).outcomes[0].values["bits"]
+        pipeline.quantize(high_fraction=0.3, guide="circuit", protect_layers=[0], **QUICK)
+        .outcomes[0]
+        .values["bits"]
     )
     assert not any(".0." in name for name in bits)
     pipeline = discovered(tiny.stock("llama", **WIDE), weak=weak).quantize(
-        high_fraction=0.3, **QUICK
+        high_fraction=0.3, guide="circuit", **QUICK
     )
     high = {name for name, own in pipeline.outcomes[0].values["bits"].items() if own == 8}
     assert high == {f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")}
@@ -147,7 +149,7 @@ def test_the_commands_heal_a_narrower_checkpoint_and_quantize(able_folder):
     configs = [transformers.AutoConfig.from_pretrained(name) for name in ("narrow", "healed")]
     assert configs[0].to_diff_dict() == configs[1].to_diff_dict()
     output = cli("quantize", "-a", "c.pt", "--bits", "3", "--baselines", "-o", "q", *quick).stdout
-    assert "at 3 bits" in output and "With no circuit" in output
+    assert "at 3 bits" in output and "With the circuit" in output
 
 
 def test_a_bfloat16_export_with_biases_and_mixed_bits_loads_here_too():

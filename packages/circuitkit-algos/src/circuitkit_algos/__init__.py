@@ -379,7 +379,7 @@ def circuitkit_applications() -> list[Application]:
         Application(
             "quantize",
             "circuitkit_algos.quantizing.quantize:quantize",
-            summary="Round the weights, with more bits where the circuit needs them",
+            summary="Round the weights, with more bits for some layers",
             options=options.Quantize,
             check="circuitkit_algos.quantizing.quantize:check",
         ),

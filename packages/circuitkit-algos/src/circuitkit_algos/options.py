@@ -307,6 +307,8 @@ class Quantize(Guided):
 
     unsupported = ("release_original",)
 
+    guide: Guide = "none"
+    """More bits in the first and last layers have done better than in a circuit's."""
     bits: int = attrs.field(default=4, validator=_IS_BITS)
     high_bits: int = attrs.field(default=8, validator=_IS_BITS)
     high_fraction: float | None = attrs.field(default=None, validator=is_fraction)

@@ -277,7 +277,7 @@ class Pipeline:
     def quantize(
         self, bits: int | None = None, high_fraction: float | None = None, **options: Any
     ) -> Self:
-        """Round the weights, with more bits where the circuit needs them."""
+        """Round the weights, with more bits for some layers."""
         return self.apply("quantize", bits=bits, high_fraction=high_fraction, **options)
 
     def benchmark(

@@ -52,7 +52,7 @@ def _application_flags(command: Callable[..., None]) -> Callable[..., None]:
         click.option("-o", "--output", required=True, metavar="FOLDER", help="For the checkpoint."),
         click.option("--text", metavar="FILE", help="General text to fit on. Default: our prose."),
         click.option("--text-tokens", metavar="N", help="How much of it."),
-        click.option("--guide", metavar="GUIDE", help="circuit (default), none or random."),
+        click.option("--guide", metavar="GUIDE", help="circuit, none or random."),
         click.option("--baselines", is_flag=True, help="Also measure under the other two guides."),
         click.option(
             "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set another option."
@@ -111,7 +111,7 @@ def heal(**flags: Any) -> None:
 
 
 @click.command()
-@click.option("-a", "--artifact", required=True, metavar="CIRCUIT", help="What gets more bits.")
+@click.option("-a", "--artifact", required=True, metavar="CIRCUIT", help="Its model and task.")
 @click.option("--bits", metavar="N", help="From 2 to 8. Default: 4.")
 @click.option("--high-fraction", metavar="SHARE", help="Of the weights, at 8 bits. Default: 0.3.")
 @click.option("--size", metavar="SHARE", help="Of the original's bytes, in place of that.")
