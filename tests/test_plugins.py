@@ -39,7 +39,7 @@ def run(tmp_path_factory):
 def test_it_adds_one_of_each(run):
     listing = json.loads(run("plugins", "--json"))
     assert listing.pop("broken") == {}
-    for kind in ("exporters", "task_readers", "preparers", "public_names", "answer_formats"):
+    for kind in ("exporters", "task_readers", "preparers", "public_names", "answer_formats", "roles"):
         del listing[kind]
     for offers in listing.values():
         assert sum(offer["plugin"] == "circuitkit_example" for offer in offers) >= 1
@@ -101,7 +101,7 @@ def test_its_level_is_discovered_selected_evaluated_stored_reloaded_and_drawn(
     run("convert", "c.pt", "--to", "example-table", "-o", "c.tsv")
     assert run("example-count", "c.tsv").strip() == kept
     run("report", "c.pt")
-    assert "Strongest layers" in Path("c_report.html").read_text()
+    assert "The strongest layers" in Path("c_report.html").read_text()
     assert "example-count" in run("--help")
     with pytest.raises(InputError, match="Unknown level 'example-layer'"):
         load_circuit("c.pt")
