@@ -159,7 +159,8 @@ def test_an_export_has_narrower_mlps_under_the_types_own_key(kind):
     stock = engine(kind).stock
     chain = pipeline(stock).discover("eap", level="neuron")
     chain.prune(sparsity=0.5, scope="mlp", text_tokens=256).export("out")
-    assert type(stock).from_pretrained("out").num_parameters() < stock.num_parameters() - 24_000
+    # Half of 96 neurons are removed, and the width is padded to 64.
+    assert type(stock).from_pretrained("out").num_parameters() < stock.num_parameters() - 16_000
 
 
 @pytest.mark.parametrize("kind", ["granitemoe", "mamba2"])

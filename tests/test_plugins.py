@@ -39,7 +39,14 @@ def run(tmp_path_factory):
 def test_it_adds_one_of_each(run):
     listing = json.loads(run("plugins", "--json"))
     assert listing.pop("broken") == {}
-    for kind in ("exporters", "task_readers", "preparers", "public_names", "answer_formats", "roles"):
+    for kind in (
+        "exporters",
+        "task_readers",
+        "preparers",
+        "public_names",
+        "answer_formats",
+        "roles",
+    ):
         del listing[kind]
     for offers in listing.values():
         assert sum(offer["plugin"] == "circuitkit_example" for offer in offers) >= 1
