@@ -1,17 +1,17 @@
 """An explanation, and its file."""
 
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from circuitkit import Circuit, InputError, write_files
+from circuitkit import Circuit, write_files
 from circuitkit.storage.files import json_bytes, read_json
 from circuitkit.storage.keys import content_key
 from circuitkit.storage.naming import holding, own_name
 from circuitkit.workflow.circuit import task_for
 from circuitkit.workflow.rendering import inline_page, write_page
 from circuitkit.workflow.report import default_report_path
+from circuitkit.workflow.results import Results
 
 ALWAYS_THERE = {"circuit", "examples", "logit_lens", "nodes", "notes", "roles"}
 
@@ -22,21 +22,12 @@ def default_path(circuit: Circuit) -> Path:
     return path.with_name(path.name.removesuffix("_report.json") + "_explanation.json")
 
 
-class Explanation(Mapping[str, Any]):
+class Explanation(Results):
     """What a circuit's nodes do, as a mapping with the JSON file's keys."""
 
-    def __init__(self, circuit: Circuit, results: dict[str, Any]) -> None:
-        self.circuit, self._results = circuit, results
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], circuit: Circuit) -> "Explanation":
-        """Read a JSON file, which must explain this circuit."""
-        results = read_json(Path(path))
-        if not isinstance(results, dict) or not results.keys() >= ALWAYS_THERE:
-            raise InputError(f"{path} is not an explanation")
-        if results["circuit"] != circuit.fingerprint:
-            raise InputError(f"{path} explains another circuit, or another selection from it")
-        return cls(circuit, results)
+    _required = ALWAYS_THERE
+    _if_another_kind = "is not an explanation"
+    _if_another_circuit = "explains another circuit, or another selection from it"
 
     @classmethod
     def stored(cls, circuit: Circuit) -> "Explanation | None":
@@ -78,15 +69,6 @@ class Explanation(Mapping[str, Any]):
         )
         self.save(path)
         return path
-
-    def __getitem__(self, key: str) -> Any:
-        return self._results[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._results)
-
-    def __len__(self) -> int:
-        return len(self._results)
 
     def __repr__(self) -> str:
         return "\n".join(entry["sentence"] for entry in self.nodes.values())

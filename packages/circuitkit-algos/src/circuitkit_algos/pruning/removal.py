@@ -12,6 +12,7 @@ from circuitkit.config.selection import Selection
 from circuitkit.graph.scored import EDITED
 from circuitkit.models.kernels.products import Projection
 from circuitkit.models.parts.mixer import Mixer
+from circuitkit.models.parts.sublayer import Sublayer
 from circuitkit_algos.applying.baselines import random_scores
 from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.options import Prune
@@ -139,6 +140,18 @@ def _without_scores(parts: Circuit, job: Job) -> Circuit:
     return attrs.evolve(parts, priority=torch.cat(ranks).double())
 
 
+def _choice(
+    part: Sublayer | None, removed: Tensor, spared: Tensor, even_heads: bool
+) -> dict[Projection, Choice]:
+    """A sublayer's choice under its output projection, if it has any."""
+    if not (part and part.out and removed.any() and not removed.all()):
+        return {}
+    # Heads that share a key and a value can leave a checkpoint only together.
+    together = len(spared) // part.kv_heads if isinstance(part, Mixer) and even_heads else 1
+    choice = Choice.among(part.out, ~spared, together)
+    return {part.out: choice} if choice.is_open.any() else {}
+
+
 def choose(job: Job, options: Prune) -> Removal:
     """Decide what goes, by the selector that the options name or else by `even`."""
     circuit, scope = job.circuit, options.scope or job.circuit.selection.scope
@@ -185,16 +198,9 @@ def choose(job: Job, options: Prune) -> Removal:
         return Removal(graph, heads, mlps, protected)
     spared = parts.mask if is_by_name else _strongest(parts)
     spared = spared & ~gone & (options.guide != "none")
+    rows = zip(job.model.blocks, heads, mlps, *by_layer(graph, spared), strict=True)
     choices: dict[Projection, Choice] = {}
-    for block, *rows in zip(job.model.blocks, heads, mlps, *by_layer(graph, spared), strict=True):
-        for part, removed, own in zip(
-            (block.mixer, block.feed_forward), rows[:2], rows[2:], strict=True
-        ):
-            if part and part.out and removed.any() and not removed.all():
-                # Heads that share a key and a value can leave a checkpoint only together.
-                groups = (
-                    part.kv_heads if isinstance(part, Mixer) and options.even_heads else len(own)
-                )
-                choice = Choice.among(part.out, ~own, len(own) // groups)
-                choices |= {part.out: choice} if choice.is_open.any() else {}
+    for block, gone_heads, gone_mlp, spared_heads, spared_mlp in rows:
+        choices |= _choice(block.mixer, gone_heads, spared_heads, options.even_heads)
+        choices |= _choice(block.feed_forward, gone_mlp, spared_mlp, options.even_heads)
     return Removal(graph, heads, mlps, protected, choices)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from circuitkit.storage.keys import content_key
 from circuitkit.storage.naming import holding, own_name, set_aside
 from circuitkit.workflow.circuit import Circuit, task_for
 from circuitkit.workflow.rendering import inline_page, write_page
+from circuitkit.workflow.results import Results
 
 ALWAYS_THERE = {"circuit", "examples", "findings", "notes", "performance", "settings", "size"}
 
@@ -38,24 +39,15 @@ def describe_performance(result: Mapping[str, Any]) -> str:
     return f"Model: {', '.join(parts)}" + ("; no signal" if result["problem"] else "")
 
 
-class Report(Mapping[str, Any]):
+class Report(Results):
     """The results of an evaluation. Printing it shows the findings.
 
     It is a mapping with the JSON report's keys, which are also attributes, as in `report.cpr`.
     """
 
-    def __init__(self, circuit: Circuit, results: dict[str, Any]) -> None:
-        self.circuit, self._results = circuit, results
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], circuit: Circuit) -> "Report":
-        """Read a JSON report, which must be of this circuit."""
-        results = read_json(Path(path))
-        if not isinstance(results, dict) or not results.keys() >= ALWAYS_THERE:
-            raise InputError(f"{path} is not an evaluation report")
-        if results["circuit"] != circuit.fingerprint:
-            raise InputError(f"{path} is not an evaluation of this circuit at this sparsity")
-        return cls(circuit, results)
+    _required = ALWAYS_THERE
+    _if_another_kind = "is not an evaluation report"
+    _if_another_circuit = "is not an evaluation of this circuit at this sparsity"
 
     def save(self, path: str | os.PathLike[str], **extras: Any) -> None:
         """Write the JSON report or, by the suffix, the page or a figure; see `Circuit.plot`."""
@@ -82,15 +74,6 @@ class Report(Mapping[str, Any]):
         processes().all(True)  # each has chosen before the first one writes
         self.save_over_earlier(path)
         return path
-
-    def __getitem__(self, key: str) -> Any:
-        return self._results[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._results)
-
-    def __len__(self) -> int:
-        return len(self._results)
 
     def __getattr__(self, key: str) -> Any:
         if key not in vars(self).get("_results", ()):
