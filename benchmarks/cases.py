@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 import torch
 import transformers
-from transformers.initialization import no_init_weights
 
 from circuitkit import (
     Algorithm,
@@ -28,9 +27,8 @@ from circuitkit import (
 )
 from circuitkit.config.selection import Selection
 from circuitkit.models.kernels.products import Weight, product
-from circuitkit.models.sources.loading import find_device
 from circuitkit.plugins.registry import registry
-from circuitkit.workflow.discovery import discovery_experiment, find_circuit, score_components
+from circuitkit.workflow.discovery import find_circuit, score_components
 from circuitkit_algos.explanation.api import explain_in
 from circuitkit_algos.options import Explain
 from circuitkit_algos.pillars.curve import ranking_curve
@@ -38,15 +36,6 @@ from circuitkit_algos.setting import Setting
 from circuitkit_cli.startup import reuse_freed_memory
 
 PASSES = 12  # clean, corrupted, and five gradient points of two passes each
-SHAPES = {
-    "Llama-3.2-1B": {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "tie_word_embeddings": True,
-    },
-    "Llama-3-8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-}
 
 
 def peak_bytes() -> int:
@@ -165,33 +154,6 @@ def prompt_graph(model: str, **settings: Any) -> dict[str, Any]:
 
     result = {"seconds": seconds(work), "peak": peak_bytes()}
     return result | {"nodes": found[0].unit_names, "active": found[0].active}
-
-
-def shaped(model: str, level: str, **settings: Any) -> dict[str, Any]:
-    """`eap-ig` in bfloat16 on random weights of a large model's shape, on a GPU if there is one."""
-    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **SHAPES[model])
-    with torch.device(device := find_device("auto")), no_init_weights():
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    stock.tie_weights()
-    noise = torch.randn(2**22 + 1, device=device) / 50  # drawing every weight would take minutes
-    for weight in stock.parameters():
-        for part in weight.data.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)] + (weight.ndim == 1))
-    wanted, quiet = request(model, level=level, **settings), Monitor(quiet=True)
-    bench = Workbench(
-        wanted.model, quiet, stock, transformers.AutoTokenizer.from_pretrained("gpt2")
-    )
-    # Random weights have no effect to explain, so the precision check would choose float32.
-    experiment = discovery_experiment(wanted, bench.model, bench.rows(wanted).examples, quiet)
-    runs = 2 if device.type == "cuda" else 1  # the first warms a GPU up
-    taken = min(seconds(partial(score_components, wanted, experiment)) for _ in range(runs))
-    return {
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
-        "components": experiment.graph.size,
-        "seconds": taken,
-        "floor": floor(experiment),
-        "peak": peak_bytes(),
-    }
 
 
 GATED, UNGATED = {"intermediate_size": 2048, "num_key_value_heads": 12}, 3072

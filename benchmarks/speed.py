@@ -264,27 +264,14 @@ class Bench:
             ),
         )
 
-    def large(self) -> None:
-        def row(model: str, level: str) -> tuple[Any, ...]:
-            found = self.ours("shaped", "short", self.arguments.large_rows, model, level=level)
-            figures = found["seconds"], found["seconds"] / found["floor"], found["peak"] / 1e9
-            return model, found["device"], level, f"{found['components']:,}", *figures
-
-        table(
-            f"Random weights of large shapes, on {self.arguments.large_rows:,} rows",
-            ["Shape", "Device", "Level", "Components", "Seconds", "× floor", "Peak GB"],
-            (row(m, level) for m in ("Llama-3.2-1B", "Llama-3-8B") for level in ("node", "edge")),
-        )
-
 
 def main() -> None:
     sections = ["ratios", "inputs", "algorithms", "stages", "patching", "explaining", "types"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"by default {', '.join(sections)}; also large")
+    parser.add_argument("sections", nargs="*", help=f"by default {', '.join(sections)}")
     parser.add_argument("--peers", type=Path, required=True, help="holds each peer's environment")
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
     parser.add_argument("--limit", type=float, default=12, help="seconds for one algorithm")
-    parser.add_argument("--large-rows", type=int, default=16, help="a GPU needs some thousands")
     parser.add_argument("--grid-rows", type=int, default=4, help="of a patching grid")
     parser.add_argument("--grid-shapes", nargs="+", default=["short", "no-start"])
     arguments = parser.parse_args()

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from selenium import webdriver
 
 from circuitkit import discover_circuit
 from circuitkit.plugins.registry import registry
@@ -77,6 +76,7 @@ def discover(tiny_folder):
 
 @pytest.fixture(scope="module")
 def browser():
+    webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver on PATH")

@@ -129,7 +129,7 @@ def alone() -> contextlib.AbstractContextManager[None]:
     return _among(_ALONE)
 
 
-def first_process_only(work: Callable[P, None]) -> Callable[P, None]:
+def first_process_only[**P](work: Callable[P, None]) -> Callable[P, None]:
     """Make a function run in the first process alone, while the others wait for it."""
 
     @functools.wraps(work)

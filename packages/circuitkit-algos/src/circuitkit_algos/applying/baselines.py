@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import attrs
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from circuitkit import InputError, Job, Outcome
 from circuitkit_algos.options import Guide, Guided
 
-Options = TypeVar("Options", bound=Guided)
 GUIDES: dict[Guide, str] = {
     "circuit": "the circuit",
     "none": "no circuit",
@@ -24,7 +22,9 @@ def random_scores(job: Job, count: int) -> Tensor:
     return torch.rand(count, generator=torch.Generator().manual_seed(job.seed), dtype=torch.double)
 
 
-def with_baselines(run: Callable[[Job, Options], Outcome]) -> Callable[[Job, Options], Outcome]:
+def with_baselines[Options: Guided](
+    run: Callable[[Job, Options], Outcome],
+) -> Callable[[Job, Options], Outcome]:
     """Make an application repeat itself under the other guides, if its options ask for that."""
 
     @functools.wraps(run)

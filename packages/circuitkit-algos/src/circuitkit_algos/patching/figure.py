@@ -36,7 +36,7 @@ def _draw(axes: Axes, table: PatchTable) -> None:
             rows = np.sort(table.effect.abs().amax(1).topk(MOST_ROWS).indices.numpy())
             title = f"\nthe {MOST_ROWS} strongest rows of {len(table.labels):,}"
         names = [table.labels[row].name for row in rows]
-        heatmap(axes, table.effect[rows], names, table.positions, table.unit)
+        heatmap(axes, table.effect[rows.tolist()], names, table.positions, table.unit)
         axes.set(xlabel="position")
     axes.set_title(f"{table.site}, {table.direction}{title}", wrap=True)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import rich_click as click
 
@@ -19,7 +19,6 @@ from circuitkit_cli.display import console, in_flags, say, table
 from circuitkit_cli.flags import parse_settings
 from circuitkit_cli.startup import reuse_freed_memory
 
-T = TypeVar("T")
 COLUMNS = (
     "model",
     "task",
@@ -119,7 +118,7 @@ def _shared_task(overrides: dict[str, Any], folder: Path) -> tuple[Any, list[str
     return spec, bench.monitor.notes[-1:]
 
 
-def _in_own_process(work: Callable[..., T], *arguments: Any) -> T:
+def _in_own_process[T](work: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import rich_click as click
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from circuitkit_algos.explanation.result import Explanation
     from circuitkit_algos.setting import Setting
 
-T = TypeVar("T")
 OUTDATED = "This evaluation is not of the circuit's own task as its data and plugins now stand."
 NEEDS = {
     "graph": "explanation",
@@ -52,7 +51,9 @@ class _Results:
         except InputError as error:
             return error
 
-    def _get(self, noun: str, stored: Callable[..., T | None], run: Callable[..., T]) -> T | None:
+    def _get[T](
+        self, noun: str, stored: Callable[..., T | None], run: Callable[..., T]
+    ) -> T | None:
         has_flags = any(self.flags.values())
         result = None if has_flags else stored(self.circuit)
         if result is not None or not self.may_run:

@@ -7,7 +7,7 @@ import textwrap
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import cattrs
@@ -17,8 +17,6 @@ from circuitkit.config.yaml_file import KeyPath, read_yaml
 from circuitkit.errors import InputError, suggest
 from circuitkit.plugins.offers import Provider
 from circuitkit.plugins.registry import registry
-
-T = TypeVar("T")
 
 
 def _unknown(key: str, section: type, known: Iterable[str]) -> str:
@@ -107,7 +105,7 @@ class Document:
         except InputError as error:
             self.fault(path, str(error))
 
-    def read(self, cls: type[T], values: Any, *path: str) -> T | None:
+    def read[T](self, cls: type[T], values: Any, *path: str) -> T | None:
         """Return `values` as a `cls`, or None after recording why not."""
         try:
             return converter.structure(values, cls)
@@ -115,7 +113,7 @@ class Document:
             self._record(error, path)
             return None
 
-    def read_own(self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
+    def read_own[T](self, cls: type[T], values: Mapping[str, Any], *path: str) -> T | None:
         """Read only a `cls`'s own keys from a section that it shares with others.
 
         A field of type `Path` is an input file, which must exist. In a list of them, what is not
@@ -182,7 +180,7 @@ class Document:
             raise InputError(f"{self.origin} has {len(self.faults)} faults:\n{listed}")
 
 
-def from_keywords(cls: type[T], **values: Any) -> T:
+def from_keywords[T](cls: type[T], **values: Any) -> T:
     """Build a `cls` from a Python call's arguments, checked as a file's keys are."""
     document = Document({}, "The call")
     result = document.read(cls, values)

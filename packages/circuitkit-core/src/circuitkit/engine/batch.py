@@ -1,7 +1,7 @@
 """The operations that algorithms are written in: differentiate, and run under a mask."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from circuitkit.engine.masking.masks import Masks, Purpose
 from circuitkit.engine.runs import Runs, Setup
 from circuitkit.engine.space import ComponentSpace
 from circuitkit.models.walk import Activations, Groups, Walk
-
-T = TypeVar("T")
 
 
 class Batch(Runs):
@@ -34,7 +32,7 @@ class Batch(Runs):
         self.progress: Callable[[float], None] = lambda fraction: None
         """Is told how far the work on this batch has got."""
 
-    def steps(self, items: Sequence[T]) -> Iterator[T]:
+    def steps[T](self, items: Sequence[T]) -> Iterator[T]:
         """Go through `items`, and show progress by them in place of by each operation."""
         report, self.progress = self.progress, lambda fraction: None
         for done, item in enumerate(items, 1):

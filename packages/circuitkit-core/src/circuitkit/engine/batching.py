@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 from torch import Tensor
@@ -15,7 +15,6 @@ from circuitkit.errors import InputError
 from circuitkit.models.kernels.memory import OutOfMemory, attempt
 from circuitkit.monitor import Monitor
 
-T = TypeVar("T")
 BATCHES_HELD = 2
 
 
@@ -70,7 +69,7 @@ class Batcher:
             progress(1)
             done += len(indices)
 
-    def results(
+    def results[T](
         self, work: Callable[[Batch], T], rows: list[int], stage: str | None, count: int
     ) -> Iterator[tuple[list[int], T]]:
         """Yield (indices, result) for each batch of `rows`, which are the last of `count`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import torch
@@ -24,8 +24,6 @@ from circuitkit.models.model import Model
 from circuitkit.monitor import Monitor
 from circuitkit.plugins.offers import Intervention
 from circuitkit.processes import processes
-
-T = TypeVar("T")
 
 
 @attrs.frozen(eq=False)
@@ -144,7 +142,7 @@ class Experiment:
         """Yield every example once. They are regrouped by length, so see `batch.indices`."""
         return self._batcher.batches(self._order, stage)
 
-    def patiently(self, work: Callable[[], T], batch: Batch) -> T:
+    def patiently[T](self, work: Callable[[], T], batch: Batch) -> T:
         """Do `work` on a batch that cannot be split, with less memory if that runs out."""
         while isinstance(result := attempt(work), OutOfMemory):
             self._batcher.make_room(batch, can_split=False)
@@ -154,13 +152,13 @@ class Experiment:
     def _is_shared_out(self) -> bool:
         return len(self.examples) >= processes().count
 
-    def every(
+    def every[T](
         self, work: Callable[[Batch], T], stage: str | None = None
     ) -> Iterator[tuple[list[int], T]]:
         """Yield (indices, result) for all the examples, in every process."""
         return self._batcher.results(work, self._order, stage, len(self.examples))
 
-    def share(
+    def share[T](
         self, work: Callable[[Batch], T], stage: str | None = None, skip: Collection[int] = ()
     ) -> Iterator[tuple[list[int], T]]:
         """Yield (indices, result) for this process's share of the examples, to be `joined`."""

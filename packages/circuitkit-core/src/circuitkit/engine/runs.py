@@ -6,7 +6,7 @@ there, so those tokens are not among the batch's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -27,8 +27,6 @@ from circuitkit.models.overrides import Overrides
 from circuitkit.models.parts.routed import dense
 from circuitkit.models.walk import Activations, Edit, Groups, Recording, Values, Walk, on_values
 from circuitkit.plugins.offers import Intervention
-
-T = TypeVar("T")
 
 
 class Setup(Protocol):
@@ -87,7 +85,7 @@ class Runs:
         """What `cached` has computed. A later batch of the same examples can start from it."""
         self._starts = [experiment.starts[index] for index in indices]
 
-    def cached(self, name: str, compute: Callable[[], T]) -> T:
+    def cached[T](self, name: str, compute: Callable[[], T]) -> T:
         """Return the result stored under `name`, computing it the first time."""
         if name not in self.results:
             self.results[name] = compute()

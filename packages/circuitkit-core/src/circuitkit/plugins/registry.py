@@ -7,7 +7,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterable
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, TypeVar
+from typing import Any
 
 import pluggy
 
@@ -15,7 +15,6 @@ from circuitkit.errors import InputError, first_line, suggest
 from circuitkit.plugins import defaults, hookspecs
 from circuitkit.plugins.offers import KINDS, Algorithm, Offer, Provider
 
-OfferT = TypeVar("OfferT", bound=Offer)
 REGISTERED = "this program"
 """The origin of the offers that came through `register`."""
 
@@ -59,7 +58,7 @@ class Registry:
             self._manager.unregister(plugin)
         return offers
 
-    def all(self, kind: type[OfferT]) -> list[OfferT]:
+    def all[OfferT: Offer](self, kind: type[OfferT]) -> list[OfferT]:
         """Return every offer of one kind."""
         return [offer for _, offer in self.offers if isinstance(offer, kind)]
 
@@ -67,7 +66,7 @@ class Registry:
         """Return the names and aliases of one kind's offers, sorted."""
         return sorted({name for offer in self.all(kind) for name in (offer.name, *offer.aliases)})
 
-    def named(self, kind: type[OfferT], name: Any) -> list[tuple[str, OfferT]]:
+    def named[OfferT: Offer](self, kind: type[OfferT], name: Any) -> list[tuple[str, OfferT]]:
         """Return each offer that answers to this name, after its origin."""
         return [
             (origin, offer)
@@ -75,7 +74,7 @@ class Registry:
             if isinstance(offer, kind) and name in (offer.name, *offer.aliases)
         ]
 
-    def find(self, kind: type[OfferT], name: str) -> OfferT:
+    def find[OfferT: Offer](self, kind: type[OfferT], name: str) -> OfferT:
         """Return the one offer with this name, or raise an error that says why there is none."""
         found = self.named(kind, name)
         if len(found) > 1:
@@ -101,7 +100,7 @@ def registry() -> Registry:
     return Registry(entry_points(group="circuitkit"))
 
 
-def register(offer: OfferT) -> OfferT:
+def register[OfferT: Offer](offer: OfferT) -> OfferT:
     """Make an offer of any kind available by its name in this process, and return it.
 
     It replaces one that was registered under that name before, so a notebook's cell can be run

@@ -1,6 +1,5 @@
 """Select from a stored circuit's scores with its model at hand, on rows that are never reported."""
 
-from typing import TypeVar
 
 import attrs
 
@@ -18,11 +17,9 @@ from circuitkit.monitor import Monitor
 from circuitkit.workflow.performance import measure_performance
 from circuitkit.workflow.rows import draw_rows, metric_of, needs_spans
 
-Scored = TypeVar("Scored", bound=ScoredGraph)
-
 
 @default_torch_modes()
-def select_on_rows(
+def select_on_rows[Scored: ScoredGraph](
     circuit: Scored,
     selection: Selection,
     task: Task,

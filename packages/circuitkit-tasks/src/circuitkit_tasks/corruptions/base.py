@@ -5,13 +5,12 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import attrs
 
 from circuitkit import Context, InputError, Row
 
-OptionsT = TypeVar("OptionsT")
 CANDIDATES_TRIED = 40
 PARTS_TRIED = 3
 IN_TURN = 16
@@ -83,7 +82,7 @@ def carried_over(row: Row, prompt: str) -> Row | None:
     return attrs.evolve(row, prompt=prompt, corrupted_prompt=merged + "".join(base[done:]))
 
 
-class BaseStrategy(Generic[OptionsT]):
+class BaseStrategy[OptionsT]:
     """A strategy's options and context, and the helpers that most strategies need."""
 
     def __init__(self, options: OptionsT, context: Context) -> None:
@@ -116,7 +115,7 @@ class BaseStrategy(Generic[OptionsT]):
         return best
 
 
-class ChoosingStrategy(BaseStrategy[OptionsT]):
+class ChoosingStrategy[OptionsT](BaseStrategy[OptionsT]):
     """A strategy that has many changes to offer, and cannot tell which of them alter the answer."""
 
     def known_change(self, row: Row) -> Row | None:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import attrs
 import psutil
@@ -13,7 +12,6 @@ import torch
 from circuitkit.errors import is_out_of_memory
 from circuitkit.processes import on_this_machine
 
-T = TypeVar("T")
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -43,7 +41,7 @@ class OutOfMemory:
     """What `attempt` returns in place of a result when memory has run out."""
 
 
-def attempt(work: Callable[[], T]) -> T | OutOfMemory:
+def attempt[T](work: Callable[[], T]) -> T | OutOfMemory:
     """Return the result of `work`, or `OutOfMemory` once what it held has been freed."""
     try:
         return work()
