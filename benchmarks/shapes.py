@@ -1,0 +1,96 @@
+"""Time `eap-ig` in bfloat16 on random weights of large models' shapes, beside the floor.
+
+It uses a GPU if there is one, and needs no network. `nox -s gpu` runs it after the CUDA tests.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from cases import floor, peak_bytes, request, seconds
+from circuitkit import Monitor, Workbench
+from circuitkit.models.sources.loading import find_device
+from circuitkit.workflow.discovery import discovery_experiment, score_components
+from inputs import write_task
+from speed import table
+
+SHAPES = {
+    "Llama-3.2-1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "Llama-3-8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+
+
+def random_model(shape: str, device: torch.device) -> Any:
+    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **SHAPES[shape])
+    with torch.device(device), no_init_weights():
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    stock.tie_weights()
+    noise = torch.randn(2**22 + 1, device=device) / 50  # drawing every weight would take minutes
+    for weight in stock.parameters():
+        for part in weight.data.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] + (weight.ndim == 1))
+    return stock
+
+
+def word_tokenizer(task: Path) -> Any:
+    """One token for each of the task's words, as a real tokenizer would give."""
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train([str(task.with_name("train.csv"))], special_tokens=["<s>"], show_progress=False)
+    core = tokenizers.Tokenizer.from_str(words.to_str())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+
+
+def timings(shape: str, tasks: dict[Path, int], device: torch.device) -> Iterator[tuple[Any, ...]]:
+    quiet, stock = Monitor(quiet=True), random_model(shape, device)
+    for task, rows in tasks.items():
+        wanted = partial(request, shape, str(task), rows, ig_steps=5)
+        bench = Workbench(wanted().model, quiet, stock, word_tokenizer(task))
+        for level in ("node", "edge"):
+            job = wanted(level=level)
+            # Random weights have no effect to explain, so the precision check would choose float32.
+            experiment = discovery_experiment(job, bench.model, bench.rows(job).examples, quiet)
+            if device.type == "cuda":
+                score_components(job, experiment.on_rows(range(min(rows, 8))))  # loads the kernels
+                torch.cuda.reset_peak_memory_stats()
+            taken = seconds(partial(score_components, job, experiment))
+            figures = taken, taken / floor(experiment), peak_bytes() / 1e9
+            yield shape, task.parent.name.rpartition("-")[0], f"{rows:,}", level, *figures
+        del bench, experiment
+
+
+def main() -> None:
+    device = find_device("auto")
+    default = ["short:128", "short:4096", "long:128"] if device.type == "cuda" else ["short:16"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("inputs", nargs="*", default=default, metavar="PROMPTS:ROWS")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tasks = {
+            write_task(Path(folder), prompts, int(rows), arguments.seed): int(rows)
+            for prompts, rows in (each.split(":") for each in arguments.inputs)
+        }
+        name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
+        table(
+            f"Random weights of large shapes, on {name} with torch {torch.__version__}",
+            ["Shape", "Prompts", "Rows", "Level", "Seconds", "× floor", "Peak GB"],
+            (row for shape in arguments.shapes for row in timings(shape, tasks, device)),
+        )
+
+
+if __name__ == "__main__":
+    main()
