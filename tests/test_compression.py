@@ -11,19 +11,10 @@ from census.tiny_models import tiny_model
 from circuitkit import InputError, Pipeline
 from circuitkit_algos.applying.general_text import TEXT_TO_MEASURE, passages_from
 from circuitkit_algos.quantizing.rounding import best_scales, rounded
-from test_pruning import QUICK, TOKENS, discovered, short_passages  # noqa: F401
 
 import tiny
-from helpers import MANY_ROWS, assert_close, cli, write_task
-
-WIDE = {"hidden_size": 64, "intermediate_size": 128}
-
-
-def reloaded(pipeline):
-    pipeline.export("out")
-    stock = transformers.AutoModelForCausalLM.from_pretrained("out", attn_implementation="eager")
-    assert_close(stock(TOKENS).logits, pipeline.pruned_model(TOKENS).logits)
-    return stock
+from applying import QUICK, WIDE, discovered, exported, short_passages  # noqa: F401
+from helpers import MANY_ROWS, cli, write_task
 
 
 def divergence(pipeline):
@@ -55,7 +46,7 @@ def test_rounding_is_that_of_refitting_the_rest_after_each_input():
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_quantized_export_loads_as_the_rounded_model(family):
     pipeline = discovered(tiny.stock(family)).quantize(**QUICK)
-    config, lines = reloaded(pipeline).config, pipeline.outcomes[-1].lines
+    config, lines = exported(pipeline).config, pipeline.outcomes[-1].lines
     before, after = pipeline.outcomes[-1].effects["Bytes of weights"]
     if family == "gpt2":
         assert "no smaller" in lines["Not packed"] and after == before
@@ -66,7 +57,7 @@ def test_a_quantized_export_loads_as_the_rounded_model(family):
 def test_more_bits_come_closer():
     def at(bits):
         pipeline = discovered(tiny.stock("llama", **WIDE)).quantize(bits, 0, text_tokens=2048)
-        assert len(reloaded(pipeline).model.layers) == 3
+        assert len(exported(pipeline).model.layers) == 3
         groups = pipeline.pruned_model.model.layers[1].mlp.down_proj.weight.view(-1, 64)
         assert max(len(group.unique()) for group in groups) <= 2**bits
         return divergence(pipeline)
@@ -101,7 +92,7 @@ def test_the_circuit_gets_the_bits_and_a_size_is_met():
 
 def test_pruning_healing_and_quantizing_chain_into_a_narrow_packed_checkpoint():
     pipeline = discovered(tiny.stock("llama", **WIDE), "neuron").prune(0.6, "mlp", **QUICK)
-    config = reloaded(pipeline.heal(epochs=1, **QUICK).quantize(2, **QUICK)).config
+    config = exported(pipeline.heal(epochs=1, **QUICK).quantize(2, **QUICK)).config
     assert config.intermediate_size == 64
     assert json.loads(Path("out/config.json").read_text())["quantization_config"]["ignore"] == [
         "lm_head"
@@ -111,7 +102,7 @@ def test_pruning_healing_and_quantizing_chain_into_a_narrow_packed_checkpoint():
 
 def test_weights_changed_after_rounding_are_not_packed():
     pipeline = discovered(tiny.stock("llama")).quantize(**QUICK).heal(epochs=1, **QUICK)
-    assert not hasattr(reloaded(pipeline).config, "quantization_config")
+    assert not hasattr(exported(pipeline).config, "quantization_config")
     assert "Not packed" in pipeline.outcomes[-1].lines
 
 
@@ -121,7 +112,7 @@ def test_healing_comes_closer_and_revives_nothing(family):
     before = divergence(pipeline)
     pipeline.heal(epochs=1, batch_size=8, text_tokens=4096, learning_rate=0.01)
     assert divergence(pipeline) < 0.9 * before
-    assert tiny.wrap(reloaded(pipeline)).shape.d_mlp == 20
+    assert tiny.wrap(exported(pipeline)).shape.d_mlp == 20
 
 
 def test_healing_keeps_to_its_time_and_needs_something_to_heal():

@@ -76,7 +76,7 @@ def test_the_whole_file_is_checked_before_any_work(pipeline_file):
         discovery={"sparsity": 30, "n_example": 3},
         evaluate={"pillars": ["patchng"]},
         applications=[
-            {"type": "selective_finetune"},
+            {"type": "selective_finetune", "top_fraction": 20},
             {"type": "prun"},
             {"type": "prune", "text": "gone.txt"},
         ],
@@ -89,7 +89,7 @@ def test_the_whole_file_is_checked_before_any_work(pipeline_file):
         "discovery.sparsity (line 5)",
         "discovery.n_example ",
         "did you mean 'patching'",
-        "'selective_finetune' is not supported",
+        "top_fraction",
         "did you mean 'prune'",
         "no file at",
         "push_to_hub",

@@ -16,6 +16,7 @@ from circuitkit import (
     hookimpl,
 )
 from circuitkit_algos import options
+from circuitkit_algos.applying import options as application_options
 
 
 @hookimpl
@@ -102,7 +103,7 @@ def circuitkit_renderers() -> list[Renderer]:
         "html",
         "circuitkit_algos.report.page:render",
         summary="One page to explore, which works offline",
-        extras=("explanation", "beside"),
+        extras=("explanation", "beside", "outcomes"),
     )
     figures = (
         Renderer(
@@ -366,28 +367,43 @@ def circuitkit_applications() -> list[Application]:
             "prune",
             "circuitkit_algos.pruning.prune:prune",
             summary="Remove the weakest components, and repair the rest",
-            options=options.Prune,
+            options=application_options.Prune,
             check="circuitkit_algos.pruning.prune:check",
         ),
         Application(
             "heal",
             "circuitkit_algos.training.heal:heal",
             summary="Distil the original model into the pruned one, with LoRA",
-            options=options.Heal,
-            check="circuitkit_algos.training.heal:check",
+            options=application_options.Heal,
+            check="circuitkit_algos.training.loop:check",
         ),
         Application(
             "quantize",
             "circuitkit_algos.quantizing.quantize:quantize",
             summary="Round the weights, with more bits for some layers",
-            options=options.Quantize,
+            options=application_options.Quantize,
             check="circuitkit_algos.quantizing.quantize:check",
+        ),
+        Application(
+            "selective_finetune",
+            "circuitkit_algos.training.finetune:finetune",
+            summary="Train only the circuit's parts on the task's rows",
+            options=application_options.Finetune,
+            check="circuitkit_algos.training.loop:check",
+        ),
+        Application(
+            "steer",
+            "circuitkit_algos.steering.steer:steer",
+            summary="Push the circuit's heads from one set of texts towards another",
+            options=application_options.Steer,
+            check="circuitkit_algos.steering.steer:check",
+            edits="activations",
         ),
         Application(
             "benchmark",
             "circuitkit_algos.benchmark:benchmark",
             summary="Run lm-evaluation-harness on the model before and after",
-            options=options.Benchmark,
+            options=application_options.Benchmark,
             check="circuitkit_algos.benchmark:check",
             edits="nothing",
         ),
@@ -395,7 +411,7 @@ def circuitkit_applications() -> list[Application]:
             "scale_heads",
             "circuitkit_algos.scale_heads:scale_heads",
             summary="Multiply some heads' outputs in every pass, with no change to the weights",
-            options=options.ScaleHeads,
+            options=application_options.ScaleHeads,
             edits="activations",
         ),
     ]
@@ -432,7 +448,7 @@ def circuitkit_public_names() -> list[PublicName]:
                 "patching.tables:PatchTable": "One of its tables",
                 "prompt_graph.api:attribution_graph": "Find the graph of one prompt",
                 "prompt_graph.api:PromptGraph": "What attribution_graph returns",
-                "generation:generate": "Write text under a circuit or an ablation",
+                "generation:generate": "Write text under a circuit, an ablation or steering",
             }.items()
         ),
         PublicName("diff", f"{__name__}.difference:diff", summary="Compare two circuits"),

@@ -10,7 +10,7 @@ from typing import Any
 from circuitkit import InputError, Job, Model, Outcome
 from circuitkit.errors import first_line, is_out_of_memory
 from circuitkit_algos.applying.extras import require
-from circuitkit_algos.options import Benchmark
+from circuitkit_algos.applying.options import Benchmark
 
 
 @functools.cache

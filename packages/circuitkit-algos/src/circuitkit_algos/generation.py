@@ -1,12 +1,12 @@
 """`circuitkit.generate`: text under a circuit or an ablation, beside the plain model's."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import attrs
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
 
 from circuitkit import Experiment, Graph, InputError, Masks, Model, Monitor, Runs, Walk, graph_at
 from circuitkit.config.conversion import converter
@@ -14,25 +14,16 @@ from circuitkit.config.document import from_keywords
 from circuitkit.config.names import Names, split_names
 from circuitkit.data.task import PROMPT_FORMAT
 from circuitkit.engine.constants import Constants
-from circuitkit.engine.decoding import Decoding, WalkOf, cache_fault
 from circuitkit.models.kernels.products import default_torch_modes
 from circuitkit.workflow.by_hand import level_of
 from circuitkit.workflow.one_prompt import means_experiment, prompt_example, prompt_experiment
 from circuitkit.workflow.plans.tasks import TaskLike
+from circuitkit_algos.continuation import Continuation, side_by_side
 from circuitkit_algos.options import Posing, Sampling
 from circuitkit_algos.setting import CircuitLike, Setting, take_model_keys
+from circuitkit_algos.steering.vector import SteeringVector
 
 NAMED = 8
-
-
-@attrs.frozen(kw_only=True)
-class Continuation:
-    """What a model wrote after a prompt."""
-
-    text: str
-    tokens: list[int]
-    first_choices: dict[str, float]
-    """The five likeliest first tokens, and their probabilities."""
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -48,50 +39,6 @@ class Generation:
     def __repr__(self) -> str:
         texts = {"Prompt": self.prompt, "Plain": self.plain.text, self.change: self.changed.text}
         return "\n".join(f"{label}: {text!r}" for label, text in texts.items())
-
-
-def _choose(logits: Tensor, sampling: Sampling, draws: torch.Generator) -> int:
-    if not sampling.temperature:
-        return int(logits.argmax())
-    scaled = (logits.cpu().double()[None] - float(logits.max())) / sampling.temperature
-    likely = TopPLogitsWarper(sampling.top_p)(None, scaled)
-    return int(torch.multinomial(likely.softmax(-1), 1, generator=draws))
-
-
-def continued(decoding: Decoding, sampling: Sampling) -> Continuation:
-    """Write until a stop token, the wanted length, or the end of the model's context."""
-    model, draws = decoding.experiment.model, torch.Generator().manual_seed(sampling.seed)
-    stops = model.stock.generation_config.eos_token_id
-    stops = {model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
-    tokens: list[int] = []
-    first_choices: dict[str, float] = {}
-    for _ in range(min(sampling.max_new_tokens, model.context + 1 - decoding.example.length)):
-        if not (logits := decoding.logits()).isfinite().all():
-            raise InputError("The logits are not finite under this change; make it smaller")
-        if not tokens:
-            chances, likeliest = (part.tolist() for part in logits.softmax(-1).topk(5))
-            for token, chance in zip(likeliest, chances, strict=True):
-                first_choices.setdefault(model.tokenizer.decode([token]), chance)
-        if (token := _choose(logits, sampling, draws)) in stops:
-            break
-        tokens.append(token)
-        decoding.append(token)
-    # Alone, a first token may lose its leading space.
-    before = list(decoding.experiment.examples[0].clean[-4:])
-    start, whole = (model.tokenizer.decode(each) for each in (before, before + tokens))
-    text = whole[len(start) :] if whole.startswith(start) else model.tokenizer.decode(tokens)
-    return Continuation(text=text, tokens=tokens, first_choices=first_choices)
-
-
-def side_by_side(
-    experiment: Experiment, walk_of: WalkOf, sampling: Sampling, constants: Constants | None = None
-) -> tuple[Continuation, Continuation]:
-    """Continue an experiment's prompt plainly and with a walk, on the same random draws."""
-    with experiment.model.unpacked():
-        if fault := cache_fault(experiment):
-            experiment.monitor.note(f"Each step runs the whole text, since {fault}.")
-        plain = continued(Decoding(experiment, caches=not fault), sampling)
-        return plain, continued(Decoding(experiment, walk_of, not fault, constants), sampling)
 
 
 @attrs.frozen
@@ -153,6 +100,19 @@ def _constants(change: _Change, means: Experiment | None) -> Constants | None:
     return attrs.evolve(own, tables=[table * is_kept for table, is_kept in parts])
 
 
+def _steered(
+    prompt: str, model: Model, vector: SteeringVector, posing: Posing, sampling: Sampling
+) -> Generation:
+    if posing.coefficient is not None:
+        vector = attrs.evolve(vector, coefficient=posing.coefficient)
+    mode = {"chat_template_mode": posing.chat_template_mode} if posing.chat_template_mode else {}
+    example = prompt_example(model, vector.prompt_format | mode, prompt)
+    experiment = prompt_experiment(model, graph_at("node", model.shape), example)
+    plain, changed = side_by_side(experiment, lambda _: vector.walk(), sampling)
+    words = f"{_listed(tuple(vector.heads))} steered by {vector.coefficient:g}"
+    return Generation(prompt=prompt, change=words, plain=plain, changed=changed)
+
+
 @default_torch_modes()
 def generate(
     prompt: str,
@@ -165,19 +125,22 @@ def generate(
     corrupted_prompt: str | None = None,
     intervention: Literal["patching", "mean", "zero"] | None = None,
     invert: bool = False,
+    steering: str | os.PathLike[str] | None = None,
+    coefficient: float | None = None,
     task: TaskLike | None = None,
     spans: Mapping[str, str] | None = None,
     tokenizer: Any = None,
     monitor: Monitor | None = None,
     **settings: Any,
 ) -> Generation:
-    """Continue a prompt under a circuit, or with named components changed, and also plainly.
+    """Continue a prompt under a circuit, a steering vector or an ablation, and also plainly.
 
     Args:
         circuit: all outside it is ablated or, with `invert`, all in it.
         zero: names of components, as are `mean` and the keys of `scale`. They need a `model`.
         intervention: a circuit's ablation. By default it is patching from `corrupted_prompt`, if
             there is one, and else the mean.
+        steering: the file of a steering vector, with its own `coefficient` unless one is given.
         task: whose prompts the means are taken over. By default, the circuit's own.
         spans: the prompt's, for a circuit by named spans.
         settings: `max_new_tokens`, `temperature`, `top_p`, `seed`, `chat_template_mode`, and the
@@ -185,16 +148,29 @@ def generate(
     """
     of_model = take_model_keys(settings, precision="float32")
     mode = settings.pop("chat_template_mode", None)
-    posing = from_keywords(Posing, chat_template_mode=mode, intervention=intervention)
+    posing = from_keywords(
+        Posing, chat_template_mode=mode, intervention=intervention, coefficient=coefficient
+    )
     sampling, factors = from_keywords(Sampling, **settings), _factors(zero, scale or {})
     averaged = split_names(mean)
-    if (circuit is None) != bool(factors or averaged):
-        raise InputError("Give a circuit, or else a model and components to zero, mean or scale")
+    if (circuit is not None) + bool(factors or averaged) + (steering is not None) != 1:
+        raise InputError(
+            "Give a circuit, or a steering vector, or else a model and components to zero, mean "
+            "or scale"
+        )
+    if steering is None and coefficient is not None:
+        raise InputError("A coefficient goes with a steering vector")
     if circuit is None and (corrupted_prompt or intervention or invert):
         raise InputError("A corrupted prompt, an intervention and `invert` go with a circuit")
     ablation = posing.intervention or ("mean" if corrupted_prompt is None else "patching")
     if (ablation == "patching") != (corrupted_prompt is not None):
         raise InputError("Patching needs a corrupted prompt, and no other intervention takes one")
+    if steering is not None:
+        vector = SteeringVector.load(steering)
+        model = vector.model if model is None else model
+        engine = Setting.load(None, model, None, tokenizer, monitor, **of_model).bench.model
+        vector.check_fit(engine, of_model.get("allow_other_weights", False))
+        return _steered(prompt, engine, vector, posing, sampling)
     setting = Setting.load(circuit, model, task, tokenizer, monitor, **of_model)
     engine, found, monitor = setting.bench.model, setting.circuit, setting.bench.monitor
     if found is None:

@@ -8,14 +8,12 @@ import attrs
 from circuitkit import (
     Discovery,
     InputError,
-    Selector,
     Strategy,
     Task,
     at_least,
     is_fraction,
     strategy,
 )
-from circuitkit.config.conversion import is_offered
 from circuitkit.config.sections import ChatMode
 
 
@@ -247,122 +245,6 @@ class Even:
     even_heads: bool = False
 
 
-@attrs.frozen(kw_only=True)
-class ScaleHeads:
-    """The options of `scale_heads`."""
-
-    heads: tuple[str, ...] = ()
-    """Names such as A9.9. By default, the circuit's `top` strongest heads."""
-    top: int = attrs.field(default=3, validator=at_least(1))
-    factor: float = 0.0
-
-
-Guide = Literal["circuit", "none", "random"]
-
-
-@attrs.frozen(kw_only=True)
-class Guided:
-    """The options of every application that a circuit guides, and that fits on general text."""
-
-    guide: Guide = "circuit"
-    baselines: bool = False
-    """Whether it is also run under the other two guides, to compare."""
-    text: Path | None = None
-    """General text to fit on. By default, the prose that comes with CircuitKit."""
-    text_tokens: int = attrs.field(
-        default=8192, validator=[at_least(256), attrs.validators.le(2**18)]
-    )
-
-
-@attrs.frozen(kw_only=True)
-class Prune(Guided):
-    """The options of the `prune` application."""
-
-    unsupported = ("release_original", "inplace", "dry_run")
-
-    sparsity: float | None = attrs.field(default=None, validator=is_fraction)
-    scope: Literal["heads", "mlp", "both"] | None = None
-    """This and `sparsity` default to the circuit's own."""
-    protect_layers: tuple[int, ...] = ()
-    even_neurons: bool = True
-    even_heads: bool = False
-    selector: str | None = attrs.field(
-        default=None, validator=attrs.validators.optional(is_offered(Selector))
-    )
-    """Another rule for what stays, in place of `even` with the options above."""
-    selector_options: dict[str, Any] = attrs.Factory(dict)
-    repair: Literal["least-squares", "none"] = "least-squares"
-
-    def __attrs_post_init__(self) -> None:
-        if self.selector and (self.baselines or self.guide != "circuit"):
-            raise ValueError("a selector follows the circuit, so it takes no guide or baselines")
-
-
-_IS_BITS = [at_least(2), attrs.validators.le(8)]
-
-
-@attrs.frozen(kw_only=True)
-class Quantize(Guided):
-    """The options of the `quantize` application."""
-
-    unsupported = ("release_original",)
-
-    guide: Guide = "none"
-    """More bits in the first and last layers have done better than in a circuit's."""
-    bits: int = attrs.field(default=4, validator=_IS_BITS)
-    high_bits: int = attrs.field(default=8, validator=_IS_BITS)
-    high_fraction: float | None = attrs.field(default=None, validator=is_fraction)
-    """The share of the rounded weights that get `high_bits`: 0.3, unless `size` is given."""
-    size: float | None = attrs.field(default=None, validator=is_fraction)
-    """The checkpoint's share of the original's bytes."""
-    group_size: int = attrs.field(default=64, validator=attrs.validators.in_((16, 32, 64, 128)))
-    protect_layers: tuple[int, ...] = ()
-    backend: Literal["quanto", "llmcompressor"] | None = None
-    """Accepted, so that the other CircuitKit's files run. Either gives the same result."""
-
-    def __attrs_post_init__(self) -> None:
-        if self.size is not None and self.high_fraction is not None:
-            raise ValueError("give size or high_fraction, not both")
-        if self.high_bits < self.bits:
-            raise ValueError(f"high_bits must be at least bits, which is {self.bits}")
-
-
-@attrs.frozen(kw_only=True)
-class Heal(Guided):
-    """The options of the `heal` application."""
-
-    lora_rank: int = attrs.field(default=8, validator=[at_least(1), attrs.validators.le(1024)])
-    epochs: int = attrs.field(default=3, validator=at_least(1))
-    learning_rate: float = attrs.field(default=1e-3, validator=attrs.validators.gt(0))
-    batch_size: int = attrs.field(default=4, validator=at_least(1))
-    minutes: float = attrs.field(default=20, validator=attrs.validators.gt(0))
-    """Training ends by then, however few of the `epochs` are done."""
-    score_threshold: float = attrs.field(default=0, validator=at_least(0))
-    """Only attention and MLP layers whose scores' magnitudes sum to this or more are trained."""
-    text_tokens: int = attrs.field(
-        default=32768, validator=[at_least(256), attrs.validators.le(2**22)]
-    )
-
-    def __attrs_post_init__(self) -> None:
-        if self.baselines and not self.score_threshold:
-            raise ValueError(
-                "with no score_threshold every layer is trained, so baselines are alike"
-            )
-
-
-@attrs.frozen(kw_only=True)
-class Benchmark:
-    """The options of the `benchmark` application."""
-
-    tasks: tuple[str, ...] = attrs.field(validator=attrs.validators.min_len(1))
-    """lm-evaluation-harness's names, or the paths of its task files."""
-    limit: int | None = attrs.field(default=None, validator=at_least(1))
-    fewshot: int | None = attrs.field(default=None, validator=at_least(0))
-    """By default, each task's own."""
-    batch_size: int = attrs.field(default=8, validator=at_least(1))
-    backend: Literal["hf"] = "hf"
-
-
 NODES_EXPLAINED = 150
 """How many a page explains."""
 Direction = Literal["noising", "denoising"]
@@ -413,10 +295,11 @@ class Sampling:
 
 @attrs.frozen(kw_only=True)
 class Posing:
-    """How `generate` poses its prompt, and what a circuit's outside is replaced by."""
+    """How `generate` poses its prompt, ablates a circuit's outside, and steers."""
 
     chat_template_mode: ChatMode | None = None
     intervention: Literal["patching", "mean", "zero"] | None = None
+    coefficient: float | None = None
 
 
 LEAST_VARIANCE_EXPLAINED = 0.2

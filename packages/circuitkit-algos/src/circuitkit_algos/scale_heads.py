@@ -7,7 +7,7 @@ from torch import Tensor
 
 from circuitkit import InputError, Job, Outcome
 from circuitkit.graph.nodes import holds_heads
-from circuitkit_algos.options import ScaleHeads
+from circuitkit_algos.applying.options import ScaleHeads
 
 
 def _chosen_heads(job: Job, options: ScaleHeads) -> list[str]:

@@ -37,7 +37,7 @@ def circuitkit_commands() -> list[Command]:
         Command(
             "generate",
             f"{home}.explain:generate",
-            summary="Write text under a circuit or an ablation",
+            summary="Write text under a circuit, an ablation or a steering vector",
         ),
         Command(
             "select",
@@ -60,6 +60,9 @@ def circuitkit_commands() -> list[Command]:
         Command("heal", f"{home}.run:heal", summary="Distil a model into its pruned checkpoint"),
         Command(
             "quantize", f"{home}.run:quantize", summary="Write a checkpoint of rounded weights"
+        ),
+        Command(
+            "steer", f"{home}.run:steer", summary="Build a steering vector at a circuit's heads"
         ),
         Command(
             "compare", f"{home}.compare:compare", summary="Tabulate algorithms on tasks and models"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from circuitkit import InputError, Job, Outcome
-from circuitkit_algos.options import Guide, Guided
+from circuitkit_algos.applying.options import Guide, Guided
 
 GUIDES: dict[Guide, str] = {
     "circuit": "the circuit",

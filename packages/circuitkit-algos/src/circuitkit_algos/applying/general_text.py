@@ -1,14 +1,16 @@
 """Text that has nothing to do with the task: ours, the model's own, or the user's."""
 
 import inspect
+import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 import transformers
 
-from circuitkit import Example, Experiment, InputError, Job, Model, Monitor, Readout, Target
+from circuitkit import Example, Experiment, InputError, Job, Model, Monitor, Readout, Target, Walk
 
 PASSAGE_TOKENS = 128
 HELD_OUT_PASSAGES = 16
@@ -31,56 +33,53 @@ def start_of(model: Model) -> Passage:
 
 
 def sample_passages(
-    model: Model, count: int, length: int, seed: int, monitor: Monitor
+    model: Model, count: int, length: int, seed: int, monitor: Monitor, deadline: float = math.inf
 ) -> list[Passage]:
-    """Sample the model's own text. If it keeps repeating a token, write again without it."""
-    banned = list(model.tokenizer.all_special_ids)
-    for _ in range(4):
-        passages = _sample(model, count, length, seed, banned, monitor)
-        tokens = Counter(token for passage in passages for token in passage[2:])
+    """Sample the model's own text, and begin no more of it once the `deadline` has passed."""
+    banned, draws = list(model.tokenizer.all_special_ids), torch.Generator().manual_seed(seed)
+    passages: list[Passage] = []
+    retries = 3
+    while len(passages) < count and time.monotonic() < deadline:
+        monitor.progress("Writing text", len(passages) / count)
+        rows = min(SAMPLED_TOGETHER, count - len(passages))
+        written = _sample(model, rows, length, draws, banned)
+        tokens = Counter(token for passage in written for token in passage[2:])
         token, uses = tokens.most_common(1)[0]
-        if uses <= MOST_OF_ONE_TOKEN * tokens.total():
-            break
-        banned.append(token)
+        if retries and uses > MOST_OF_ONE_TOKEN * tokens.total():  # write again without it
+            banned, retries = [*banned, token], retries - 1
+        else:
+            passages += written
+    monitor.progress("Writing text", 1)
     return passages
 
 
 @torch.no_grad()
 def _sample(
-    model: Model, count: int, length: int, seed: int, banned: Sequence[int], monitor: Monitor
+    model: Model, rows: int, length: int, draws: torch.Generator, banned: Sequence[int]
 ) -> list[Passage]:
-    words, draws = model.tokenizer, torch.Generator().manual_seed(seed)
     # After a lone BOS, a chat model writes only turns of dialogue.
-    start = (*start_of(model), *words.encode("\n", add_special_tokens=False)[-1:])
+    start = (*start_of(model), *model.tokenizer.encode("\n", add_special_tokens=False)[-1:])
     banned = [token for token in banned if token < model.unembedding.vocabulary]
-    passages: list[Passage] = []
     renamed = "cache" in inspect.signature(type(model.stock).forward).parameters
     cache_key = "cache" if renamed else "past_key_values"  # within transformers 5
-    is_attention_alone = model.can("attention")
+    tokens = torch.tensor([start] * rows, device=model.device)
+    # A cache that grows would be copied whole for every token, but recurrences need theirs.
+    step, cache = tokens, {}
     with model.unpacked() as twin:
-        while len(passages) < count:
-            rows = min(SAMPLED_TOGETHER, count - len(passages))
-            tokens = torch.tensor([start] * rows, device=model.device)
-            # A cache that grows would be copied whole for every token, but recurrences need theirs.
-            step, cache = tokens, {}
-            if is_attention_alone:
-                cache = {cache_key: transformers.StaticCache(model.config, length)}
-            while tokens.shape[1] < length:
-                output = twin(input_ids=step, use_cache=True, logits_to_keep=1, **cache)
-                logits = output.logits[:, -1]
-                cache = cache or {key: output[key] for key in CACHE_KEYS & output.keys()}
-                logits[:, banned] = -torch.inf
-                # Inverting the cumulative sum is several times faster than torch.multinomial.
-                totals = logits.softmax(-1).cumsum_(-1)
-                chance = torch.rand(rows, 1, generator=draws).to(model.device) * totals[:, -1:]
-                step = torch.searchsorted(totals, chance)
-                tokens = torch.cat([tokens, step], 1)
-                step = step if cache else tokens
-                monitor.progress(
-                    "Sampling text", (len(passages) + rows * tokens.shape[1] / length) / count
-                )
-            passages += map(tuple, tokens.tolist())
-    return passages
+        if model.can("attention"):
+            cache = {cache_key: transformers.StaticCache(model.config, length)}
+        while tokens.shape[1] < length:
+            output = twin(input_ids=step, use_cache=True, logits_to_keep=1, **cache)
+            logits = output.logits[:, -1]
+            cache = cache or {key: output[key] for key in CACHE_KEYS & output.keys()}
+            logits[:, banned] = -torch.inf
+            # Inverting the cumulative sum is several times faster than torch.multinomial.
+            totals = logits.softmax(-1).cumsum_(-1)
+            chance = torch.rand(rows, 1, generator=draws).to(model.device) * totals[:, -1:]
+            step = torch.searchsorted(totals, chance)
+            tokens = torch.cat([tokens, step], 1)
+            step = step if cache else tokens
+    return list(map(tuple, tokens.tolist()))
 
 
 def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
@@ -101,7 +100,9 @@ def passages_from(path: Path, model: Model, count: int) -> list[Passage]:
     return [(*start, *tokens[i : i + size]) for i in range(0, len(tokens) - size + 1, size)][:count]
 
 
-def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage], list[Passage]]:
+def general_text(
+    job: Job, path: Path | None, tokens: int, deadline: float = math.inf
+) -> tuple[list[Passage], list[Passage]]:
     """About `tokens` tokens to fit on, and further passages to measure on."""
     model, length = job.original, min(PASSAGE_TOKENS, job.model.context)
     count = tokens // length
@@ -111,18 +112,20 @@ def general_text(job: Job, path: Path | None, tokens: int) -> tuple[list[Passage
         return passages[:-held_out], passages[-held_out:]
     fitting = passages_from(TEXT_TO_FIT, model, count) if count else []
     if len(fitting) < count:
-        fitting += sample_passages(model, count - len(fitting), length, job.seed, job.monitor)
+        fitting += sample_passages(
+            model, count - len(fitting), length, job.seed, job.monitor, deadline
+        )
     return fitting, passages_from(TEXT_TO_MEASURE, model, HELD_OUT_PASSAGES)
 
 
 @torch.no_grad()
-def loss(model: Model, passages: list[Passage]) -> float:
+def loss(model: Model, passages: list[Passage], walk: Callable[[], Walk] = Walk) -> float:
     """Mean cross-entropy in nats for each token after a passage's second."""
     examples = [
         Example(p[:-1], None, tuple(Target((token,), ()) for token in p[2:])) for p in passages
     ]
     experiment = Experiment(model, examples, Readout.log_probability)
-    total = experiment.per_example(lambda batch: batch.metric(batch.clean.hidden)).sum()
+    total = experiment.per_example(lambda batch: batch.metric(batch.walk(walk()))).sum()
     return -float(total) / sum(len(example.targets) for example in examples)
 
 

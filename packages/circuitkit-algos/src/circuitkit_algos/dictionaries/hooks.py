@@ -9,7 +9,6 @@ from torch import Tensor
 
 from circuitkit import InputError, Model
 from circuitkit.graph.nodes import INPUT_SITE, entering_site, heads_site, layer_of, mlp_site
-from circuitkit.models.parts.norm import NoNorm, Norm
 from circuitkit.models.parts.sites import ProjectedSite
 from circuitkit.models.parts.sublayer import Sublayer
 from circuitkit.models.parts.taps import Tap
@@ -86,13 +85,6 @@ def width_at(model: Model, hook: Hook) -> int:
     return layer.heads * layer.d_head if hook.kind == "heads" else model.shape.d_model
 
 
-def input_norm(model: Model, part: Sublayer) -> Norm:
-    """Return the norm through which a sublayer reads the stream."""
-    if part.layout.norm:
-        return model.modules.formula(part.layout.norm)
-    return NoNorm.of_width(model.shape.d_model, model.device)
-
-
 def site_before(model: Model, site: int) -> int:
     """Return the site after which lies the stream that an MLP's site reads."""
     return site - 1 - model.shape.parallel
@@ -102,7 +94,7 @@ def norm_for(model: Model, hook: Hook) -> Callable[[Tensor], Tensor]:
     """Return what makes a `normalized` or `normed` activation of the stream that its MLP reads."""
     part = sublayer_at(model, hook.site)
     assert part
-    norm = input_norm(model, part)
+    norm = part.input_norm()
     return norm if hook.kind == "normed" else norm.unit
 
 

@@ -44,7 +44,7 @@ def model_card(job: Job, outcomes: Sequence[Outcome]) -> str:
     if problem := circuit.provenance.performance.get("problem"):
         parts.append(f"**The scores that guided this may mean little.** {_text(problem)}")
     for outcome in outcomes:
-        parts.append(f"## {_text(outcome.values.get('application', 'checkpoint')).capitalize()}")
+        parts.append(f"## {_text(outcome.title)}")
         parts.append(
             "\n".join(
                 f"- **{_text(label)}:** {_text(text)}" for label, text in outcome.lines.items()

@@ -132,7 +132,12 @@ def _write_and_reload(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> t
     with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors draws its own bars
         stock, loading = type(job.model.stock).from_pretrained(folder, output_loading_info=True)
     stock = dequantized(stock) if getattr(stock, "is_quantized", False) else stock
-    reloaded, examples = job.wrap(stock), job.fitting_rows.examples[:8]
+    for name, weight in stock.named_parameters():  # what came back the same is held only once
+        held = shrunk.state.get(name)
+        if held is not None and held.dtype == weight.dtype and held.cpu().equal(weight):
+            weight.data = held
+    reloaded = job.wrap(stock.to(job.model.stock.device))
+    examples = job.fitting_rows.examples[:8]
     check_length(reloaded, max(example.length for example in examples))
     expected = _logits(job.model, examples)
     error = float((_logits(reloaded, examples) - expected).abs().max())

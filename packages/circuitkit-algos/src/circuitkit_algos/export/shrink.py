@@ -7,7 +7,7 @@ cut is kept only if a model that is built from the new config has weights of jus
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from circuitkit import Block, Model
 from circuitkit.models.kernels.products import Projection
 from circuitkit.models.parts.mixer import Mixer
-from circuitkit_algos.pruning.even import alive
+from circuitkit_algos.applying.weight_parts import alive
 
 WIDTH_KEYS = "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim dff".split()
 BLOCK_SIZES = (256, 128, 64, 32)
@@ -42,7 +42,8 @@ def _first(used: Tensor, count: int) -> Tensor:
     return (~used).int().argsort(dim=-1, stable=True)[..., :count].sort().values
 
 
-def _is_empty(block: Block) -> bool:
+def is_empty(block: Block) -> bool:
+    """Say whether a block adds nothing to the stream."""
     for part in block.sublayers:
         if part.out is None:
             return False
@@ -61,8 +62,17 @@ class Shrunk:
         narrows: bool = True,
         drops_blocks: bool = True,
         is_read: Mapping[str, Tensor] | None = None,
+        dropped: Collection[int] = (),
+        shapes_only: bool = False,
     ) -> None:
-        """`is_read` says by a layer's name which [in] inputs count as used, even if zeroed."""
+        """Cut all that can be cut.
+
+        Args:
+            is_read: by a layer's name, which [in] inputs count as used, whatever their weights.
+            dropped: blocks that count as empty.
+            shapes_only: leave the cut tensors of `state` on the meta device.
+        """
+        self._dropped, self._shapes_only = dropped, shapes_only
         self.model, self.blocks, self._is_read = model, model.blocks, is_read or {}
         self._cuts: dict[tuple[str, bool], Tensor] = {}
         """By a layer's name, and whether they are its outputs, the indices that it keeps."""
@@ -105,6 +115,12 @@ class Shrunk:
             return False
         return True
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the checkpoint's tensors. Tied ones count once."""
+        unique = {id(t) if t.is_meta else t.data_ptr(): t.nbytes for t in self.state.values()}
+        return sum(unique.values())
+
     def zeroed(self) -> dict[str, int]:
         """Count by kind the parts of the checkpoint that are only zeros."""
         shape, counts = self.model.shape, dict.fromkeys(["heads", "MLP neurons", "experts"], 0)
@@ -145,9 +161,8 @@ class Shrunk:
         self._cuts[name, outputs], path = index, self.renamed(name)
         for key, axis in ((f"{path}.weight", int(outputs == transposed)), (f"{path}.bias", 0)):
             if key in self.state and (outputs or key.endswith("weight")):
-                self.state[key] = self.state[key].index_select(
-                    axis, index.to(self.state[key].device)
-                )
+                whole = self.state[key].to("meta") if self._shapes_only else self.state[key]
+                self.state[key] = whole.index_select(axis, index.to(whole.device))
 
     def _ways_to_narrow(self) -> Iterator[Callable[[], None]]:
         full, family = self.model.shape.d_mlp, self.model.family
@@ -212,7 +227,8 @@ class Shrunk:
                 self._keep(part, index, outputs=True)
 
     def _drop_blocks(self) -> None:
-        blocks = [block for block in self.blocks if not _is_empty(block)] or self.blocks[:1]
+        live = (block for block in self.blocks if block.index not in self._dropped)
+        blocks = [block for block in live if not is_empty(block)] or self.blocks[:1]
         kept, layers = [block.index for block in blocks], self.model.shape.layers
         if len(kept) == layers:
             return

@@ -25,7 +25,6 @@ from circuitkit_algos.pipeline.sections import (
 )
 
 OUTPUT_DIR = "./pipeline_output"
-UNSUPPORTED_APPLICATIONS = ("selective_finetune",)
 
 
 @attrs.frozen(kw_only=True)
@@ -76,8 +75,6 @@ def read_application(document: Document, values: Any, *path: str) -> Step | None
     with document.at(*path, "type"):
         if not (name := options.pop("type", None)):
             raise InputError(f"required; choose from: {', '.join(registry().names(Application))}")
-        if name in UNSUPPORTED_APPLICATIONS and name not in registry().names(Application):
-            raise InputError(f"'{name}' is not supported; remove it")
         offer = registry().find(Application, str(name))
         notes_before = len(document.notes)
         (chosen,) = document.read_options({Application: [offer]}, NoOptions, options, path)

@@ -1,6 +1,7 @@
 """Discover, evaluate, apply and export on one load of the model, reusing what has not changed."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ from circuitkit.processes import first_process_only, processes
 from circuitkit.storage.cache import Cache
 from circuitkit.storage.files import check_writable, read_json
 from circuitkit.storage.keys import inputs_key
-from circuitkit.storage.naming import set_aside
+from circuitkit.storage.naming import set_aside, write_beside_earlier
 from circuitkit.storage.native import files_of
 from circuitkit.storage.tensor_file import restoring
 from circuitkit.workflow.circuit import task_for
@@ -40,6 +41,7 @@ from circuitkit.workflow.rendering import find_renderer, write_page
 from circuitkit.workflow.report import describe_performance
 from circuitkit.workflow.workbench import RECORD, REUSING
 from circuitkit_algos.explanation.api import explain_in
+from circuitkit_algos.explanation.result import Explanation
 from circuitkit_algos.options import NODES_EXPLAINED, Explain
 from circuitkit_algos.pipeline.file import (
     OUTPUT_DIR,
@@ -110,10 +112,13 @@ class Pipeline:
         self._loaded: Workbench | None = None
         self._model_state: tuple[Any, ...] = ()
         self._circuit: Circuit | None = None
+        self._explanation: Explanation | None = None
         self._allow_other_weights = False
         self._applied: list[Outcome] = []
         self._changed: Model | None = None
         """The model as the applications left it. Only this latest copy is held."""
+        self._changed_state: tuple[Any, ...] = ()
+        self._handed_out: Model | None = None
 
     @classmethod
     def from_artifact(
@@ -195,6 +200,8 @@ class Pipeline:
         if plan.page:
             pipeline._visualize(plan.page)
         pipeline._apply_and_export(plan.applications, plan.export)
+        if plan.page and plan.applications:  # it was written before, in case one of them failed
+            pipeline._visualize(plan.page)
         return pipeline
 
     @property
@@ -223,7 +230,13 @@ class Pipeline:
 
     @property
     def pruned_model(self) -> Any:
-        """The transformers model as the applications left it, or None."""
+        """The transformers model as the applications left it, with weights of its own, or None."""
+        if (
+            self._changed not in (None, self._handed_out)
+            and (job := self._job(self._bench)).is_changed
+        ):
+            # Until now it has shared the weights that did not change.
+            self._changed = self._handed_out = job.wrap(copy.deepcopy(job.model.stock))
         return self._changed and self._changed.stock
 
     def discover(self, algorithm: Any = defaults.ALGORITHM, **settings: Any) -> Self:
@@ -279,6 +292,21 @@ class Pipeline:
     ) -> Self:
         """Round the weights, with more bits for some layers."""
         return self.apply("quantize", bits=bits, high_fraction=high_fraction, **options)
+
+    def selective_finetune(
+        self, top_fraction: float | None = None, scope: str | None = None, **options: Any
+    ) -> Self:
+        """Train the circuit's strongest parts, and no others, on the task's rows."""
+        return self.apply("selective_finetune", top_fraction=top_fraction, scope=scope, **options)
+
+    def steer(self, source: Any = None, target: Any = None, **options: Any) -> Self:
+        """Push the circuit's heads from one set of texts to another. Each is a file or a list."""
+        for side, texts in (("source", source), ("target", target)):
+            if isinstance(texts, str | os.PathLike):
+                options[side] = texts
+            elif texts is not None:
+                options[f"{side}_texts"] = list(texts)
+        return self.apply("steer", **options)
 
     def benchmark(
         self, tasks: Sequence[str] | str, limit: int | None = None, **options: Any
@@ -341,10 +369,19 @@ class Pipeline:
         elif (model := self._loaded.model).state() != self._model_state:
             config = attrs.evolve(self._config, adapter=None)  # the given model has it
             self._loaded = Workbench(config, self.monitor, model.given, model.tokenizer)
+            self._explanation = None
+            self._drop_what_the_edit_reached()
         else:
             return self._loaded
         self._model_state = self._loaded.model.state()
         return self._loaded
+
+    def _drop_what_the_edit_reached(self) -> None:
+        """A changed model shares weights with the original, and so an edit to those in place."""
+        is_shared = self._changed is not self._handed_out
+        if self._changed and is_shared and self._changed.state() != self._changed_state:
+            self.outcomes, self._applied, self._changed = [], [], None
+            self.monitor.note("The model was edited, so the applications must be run again.")
 
     def _key(self, bench: Workbench, *inputs: Any) -> str | None:
         circuit = self.circuit
@@ -357,7 +394,7 @@ class Pipeline:
         return current
 
     def _discover(self, request: Discovery) -> None:
-        self.task, self.report = request.task, None
+        self.task, self.report, self._explanation = request.task, None, None
         self.outcomes, self._applied, self._changed = [], [], None
         self._circuit = self._bench.circuit(request, "discovery")
         self.written += files_of(self._circuit)[:1]
@@ -383,15 +420,16 @@ class Pipeline:
         self.written.append(path)
 
     def _visualize(self, page: Path) -> None:
-        explanation = None
-        if "explanation" in find_renderer(page).extras:
+        extras = find_renderer(page).extras
+        if "explanation" in extras and self._explanation is None:
             setting = Setting(self._bench, self.circuit, self.task)
             try:
-                explanation = explain_in(setting, Explain(top=NODES_EXPLAINED))
+                self._explanation = explain_in(setting, Explain(top=NODES_EXPLAINED))
             except InputError as error:
                 self.monitor.note(f"There is no explanation. {error}")
-        write_page(page, self.circuit, self.report, explanation=explanation)
-        self.written.append(page)
+        known = {"explanation": self._explanation, "outcomes": self.outcomes}
+        write_page(page, self.circuit, self.report, **{k: known[k] for k in known.keys() & extras})
+        self.written += [page] * (page not in self.written)
 
     def _job(self, bench: Workbench) -> Job:
         return bench.job(self.circuit, self.task, self._changed, self._allow_other_weights)
@@ -400,17 +438,21 @@ class Pipeline:
     def _apply(self, step: Step) -> None:
         bench = self._bench
         outcome = bench.apply(self._job(bench), *step)
-        self._changed = outcome.model or self._changed
+        if outcome.files:
+            self.written += write_beside_earlier(self.output_dir, outcome.files)
+        if outcome.model:
+            self._changed, self._handed_out = outcome.model, None
+            self._changed_state = outcome.model.state()
         self._applied.append(attrs.evolve(outcome, model=None))
         self.outcomes.append(self._applied[-1])
 
     @first_process_only
     def _export(self, export: ExportSection) -> None:
-        if self._changed is None:
+        bench = self._changed and self._bench
+        if not (bench and self._changed):
             raise InputError(
                 "There is nothing to export: no application, such as prune, has changed the model"
             )
-        bench = self._bench
         self.outcomes.append(
             bench.export(self._job(bench), self._applied, export.folder, export.format)
         )

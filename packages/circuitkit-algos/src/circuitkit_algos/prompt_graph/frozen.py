@@ -14,7 +14,7 @@ from circuitkit.models.anatomy.layout import Unsuited
 from circuitkit.models.kernels.products import product
 from circuitkit.models.parts.mixer import Mixer
 from circuitkit.models.patterns import visit_patterns
-from circuitkit_algos.dictionaries.hooks import input_norm, site_before
+from circuitkit_algos.dictionaries.hooks import site_before
 from circuitkit_algos.explanation.lead import final_norm, lead_fault
 
 ROW_STEP = 128
@@ -113,7 +113,7 @@ class FrozenRun:
     def mlp_norm(self, block: Block) -> FrozenNorm:
         """Return the norm in front of a block's MLP."""
         assert block.feed_forward
-        return FrozenNorm.at(input_norm(self.model, block.feed_forward), self.mlp_stream(block))
+        return FrozenNorm.at(block.feed_forward.input_norm(), self.mlp_stream(block))
 
     def mlp_output(self, block: Block) -> Tensor:
         """Return what a block's MLP adds to the stream."""

@@ -1,42 +1,18 @@
 """The `even` selector: the weakest go, in a pattern that lets a stock checkpoint be smaller."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from circuitkit import Circuit, Experiment, InputError, Model
+from circuitkit import Circuit, Experiment, InputError
 from circuitkit.graph.selectors import floor_fraction
-from circuitkit.models.parts.feed_forward import FeedForward
 from circuitkit.models.parts.sublayer import Sublayer
+from circuitkit_algos.applying.layers import protected_layers
+from circuitkit_algos.applying.weight_parts import alive, by_layer, is_built_in
 from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.options import Even
-
-
-def protected_layers(model: Model, layers: Sequence[int]) -> frozenset[int]:
-    """Return the layers as numbers from 0, having checked that the model has them."""
-    count = model.shape.layers
-    if outside := [layer for layer in layers if not -count <= layer < count]:
-        raise InputError(f"protect_layers has {outside[0]}, and the layers are 0 to {count - 1}")
-    return frozenset(layer % count for layer in layers)
-
-
-def by_layer(graph: Any, values: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Cut node or neuron values into each layer's [unit] ones, for the heads and for the MLPs."""
-    by_site = values.split(graph.units_per_site)
-    return by_site[1::2], by_site[2::2]
-
-
-def alive(sublayer: Sublayer | None, units: int) -> Tensor:
-    """Say for each of a sublayer's [unit] parts whether it has weights that pruning can zero."""
-    if sublayer is None:
-        return torch.zeros(0, dtype=torch.bool)
-    if sublayer.out:
-        return sublayer.out.reads(units)
-    assert isinstance(sublayer, FeedForward)
-    return torch.tensor([bool(writer and writer.reads(1)) for writer in sublayer.writers])
 
 
 def _weakest(
@@ -59,11 +35,7 @@ def _weakest(
 def even(circuit: Circuit, options: Even, experiment: Experiment | None) -> Tensor:
     """Remove a fraction of what the weights still hold, in the layers that are not protected."""
     graph, scope = circuit.graph, circuit.selection.scope
-    if (
-        experiment is None
-        or graph.positions
-        or not (graph.level == "node" or isinstance(graph, Neurons))
-    ):
+    if experiment is None or graph.positions or not is_built_in(graph):
         raise InputError("The selector 'even' needs a loaded model, and nodes or hidden units")
     blocks, note = experiment.model.blocks, experiment.monitor.note
     protected = protected_layers(experiment.model, options.protect_layers)

@@ -1,11 +1,13 @@
 """The `prune` application."""
 
-from circuitkit import InputError, Job, Model, Outcome
+from circuitkit import Job, Model, Outcome
 from circuitkit_algos.applying.baselines import with_baselines
 from circuitkit_algos.applying.general_text import check_text, effects_of, general_text, name_of
-from circuitkit_algos.options import Prune
-from circuitkit_algos.pruning.even import protected_layers
-from circuitkit_algos.pruning.removal import choose, is_in_weights
+from circuitkit_algos.applying.layers import protected_layers
+from circuitkit_algos.applying.options import Prune
+from circuitkit_algos.applying.weight_parts import check_circuit, is_in_weights
+from circuitkit_algos.pruning.budget import within_budget
+from circuitkit_algos.pruning.removal import choose
 from circuitkit_algos.pruning.repair import repaired, zeroed
 
 
@@ -18,32 +20,36 @@ def check(model: Model, options: Prune) -> None:
 
 
 @with_baselines
+def _prune(job: Job, options: Prune) -> Outcome:
+    repairs, tried = options.repair != "none", ""
+    # A selection that fails does so before any text is written.
+    removal = None if options.has_budget else choose(job, options)
+    tokens = options.text_tokens if removal is None or (repairs and removal.names) else 0
+    fitting, held_out = general_text(job, options.text, tokens)
+    if removal is None:
+        removal, tried = within_budget(job, options, fitting)
+    repairs &= bool(removal.names)
+    weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
+    pruned = job.changed(weights)
+    lines = {"Removed": str(removal), "Repair": "none"}
+    if repairs:
+        text = f"{sum(map(len, fitting)):,} tokens of {name_of(options.text)}"
+        lines["Repair"] = f"least squares, on the task's prompts and {text}"
+    for label, layers in (("Protected", removal.protected), ("Dropped", removal.dropped)):
+        if layers:
+            lines[f"{label} layers"] = ", ".join(map(str, sorted(layers)))
+    if tried:
+        lines["Blocks against width"] = tried
+    effects = effects_of(job, pruned, held_out, options.text)
+    return Outcome(model=pruned, lines=lines, effects=effects, values={"removed": removal.names})
+
+
 def prune(job: Job, options: Prune) -> Outcome:
     """Choose what to remove, take it out of the weights, repair the rest, and measure."""
-    if job.model.shape != job.original.shape:
-        raise InputError("The checkpoint is smaller than the circuit's model; discover on it anew")
-    if not job.circuit.graph.tells_nodes_apart:
-        raise InputError(
-            "Some of this circuit's components stand for several nodes, so it cannot say which of "
-            "them to prune. Discover one at node or neuron level."
-        )
-    removal = choose(job, options)
-    if not is_in_weights(job.circuit.graph):
+    check_circuit(job, "prune")
+    if not (is_in_weights(job.circuit.graph) or options.has_budget):
         job.monitor.note(
             f"Weights have no {job.circuit.graph.noun}, so heads and MLPs are pruned by their "
             "summed scores."
         )
-    repairs = options.repair != "none" and bool(removal.names)
-    fitting, held_out = general_text(job, options.text, options.text_tokens if repairs else 0)
-    weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
-    pruned = job.changed(weights)
-    text = name_of(options.text)
-    lines = {"Removed": str(removal), "Repair": "none"}
-    if repairs:
-        lines["Repair"] = (
-            f"least squares, on the task's prompts and {sum(map(len, fitting)):,} tokens of {text}"
-        )
-    if removal.protected:
-        lines["Protected layers"] = ", ".join(map(str, sorted(removal.protected)))
-    effects = effects_of(job, pruned, held_out, options.text)
-    return Outcome(model=pruned, lines=lines, effects=effects, values={"removed": removal.names})
+    return _prune(job, options)

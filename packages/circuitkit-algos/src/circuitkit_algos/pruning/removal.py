@@ -1,22 +1,27 @@
 """Which inputs of each attention and MLP output projection go."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import cast
 
 import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Circuit, Graph, Job, UnitSpace, graph_at
+from circuitkit import Circuit, Job, UnitSpace
 from circuitkit.config.selection import Selection
 from circuitkit.graph.scored import EDITED
 from circuitkit.models.kernels.products import Projection
 from circuitkit.models.parts.mixer import Mixer
 from circuitkit.models.parts.sublayer import Sublayer
 from circuitkit_algos.applying.baselines import random_scores
-from circuitkit_algos.levels.neurons import Neurons
-from circuitkit_algos.options import Prune
-from circuitkit_algos.pruning.even import by_layer, protected_layers
+from circuitkit_algos.applying.layers import protected_layers
+from circuitkit_algos.applying.options import Prune
+from circuitkit_algos.applying.weight_parts import (
+    WeightParts,
+    as_parts_of_weights,
+    by_layer,
+    is_built_in,
+)
 
 SPARED = 0.02
 """The repair never removes this share of each kind, the circuit's strongest, to keep another."""
@@ -40,76 +45,14 @@ class Choice:
 
 
 @attrs.frozen
-class Removal:
+class Removal(WeightParts):
     """The heads and MLP neurons that pruning takes out."""
 
-    graph: Graph
-    """At node or neuron level."""
-    heads: Sequence[Tensor]
-    """For each layer, [head or head coordinate] True for what is removed."""
-    mlps: Sequence[Tensor]
-    """For each layer, [MLP and experts, or neuron]."""
     protected: frozenset[int]
     choices: Mapping[Projection, Choice] = attrs.Factory(dict)
     """By output projection."""
-
-    @property
-    def names(self) -> list[str]:
-        """The names of the components removed, in the graph's order."""
-        removed = torch.cat(
-            [part for layer in zip(self.heads, self.mlps, strict=True) for part in layer]
-        )
-        return self.graph.names(removed.nonzero()[:, 0] + 1)
-
-    def __str__(self) -> str:
-        has_experts = any(layer.experts for layer in self.graph.shape.by_layer)
-        nouns = "heads", "experts and MLPs" if has_experts else "MLPs"
-        if self.graph.level != "node":
-            nouns = "head coordinates", "MLP neurons"
-        kinds = zip((torch.cat([*self.heads]), torch.cat([*self.mlps])), nouns, strict=True)
-        parts = [
-            f"{int(gone.sum()):,} of {len(gone):,} {noun}" for gone, noun in kinds if gone.any()
-        ]
-        return " and ".join(parts) or "nothing"
-
-
-def _is_built_in(graph: Graph) -> bool:
-    return graph.level == "node" or isinstance(graph, Neurons)
-
-
-def is_in_weights(graph: Graph) -> bool:
-    """Say whether each component is some inputs of the output projections, and so can go."""
-    if not isinstance(graph, UnitSpace) or not graph.slices_sites:
-        return False
-    return graph.records_neurons or bool((graph.units_per_node()[graph.nodes.is_mlp] == 1).all())
-
-
-def _as_nodes_or_neurons(graph: Any, gone: Tensor) -> tuple[Graph, Tensor]:
-    """The same parts of the weights as a [component] mask of a plugin's level names."""
-    by_unit = graph.per_unit(gone)
-    if len(by_unit) == len(graph.nodes):
-        return graph_at("node", graph.shape), by_unit
-    neurons = graph_at("neuron", graph.shape)
-    sites = zip(by_unit.split(graph.units_per_site), neurons.units_per_site, strict=True)
-    widened = [
-        site.repeat_interleave(width // max(1, len(site))) for site, width in list(sites)[1:]
-    ]
-    return neurons, torch.cat([torch.zeros(1, dtype=torch.bool), *widened])
-
-
-def _as_parts_of_weights(circuit: Circuit) -> Circuit:
-    """A level whose components are in no weight, such as edges, goes by its nodes."""
-    graph, kept = circuit.graph, circuit.mask
-    if is_in_weights(graph):
-        return attrs.evolve(circuit, own_mask=kept)
-    kept = circuit.kept_nodes()
-    return Circuit(
-        graph=graph_at("node", graph.shape),
-        values=graph.per_node(circuit.values),
-        mask=kept,
-        own_mask=kept,
-        provenance=circuit.provenance,
-    )
+    dropped: frozenset[int] = frozenset()
+    """The layers that lose their biases too, so that the checkpoint can leave them out."""
 
 
 def _sparing_what_is_kept(parts: Circuit, job: Job) -> Circuit:
@@ -152,10 +95,13 @@ def _choice(
     return {part.out: choice} if choice.is_open.any() else {}
 
 
-def choose(job: Job, options: Prune) -> Removal:
-    """Decide what goes, by the selector that the options name or else by `even`."""
+def choose(job: Job, options: Prune, parts: Circuit | None = None) -> Removal:
+    """Decide what goes, by the selector that the options name or else by `even`.
+
+    `parts` has the scores to go by, in place of the job's circuit.
+    """
     circuit, scope = job.circuit, options.scope or job.circuit.selection.scope
-    parts = _as_parts_of_weights(circuit)
+    parts = as_parts_of_weights(circuit) if parts is None else parts
     rule = circuit.selection
     is_by_name = options.guide == "circuit" and bool(
         rule.keep or rule.drop or rule.selector in ("own", EDITED)
@@ -179,7 +125,7 @@ def choose(job: Job, options: Prune) -> Removal:
             key: getattr(options, key) for key in ("protect_layers", "even_neurons", "even_heads")
         }
         selection = Selection("even", {"even_sparsity": sparsity, **keys}, scope)
-        if not _is_built_in(parts.graph):  # its components go whole, in no even pattern
+        if not is_built_in(parts.graph):  # its components go whole, in no even pattern
             selection = Selection("sparsity", {"target_sparsity": sparsity}, scope)
     graph, gone = parts.graph, ~parts.selected(selection, job.experiment).mask
     if is_by_name and (lost := graph.names(gone & parts.mask)):
@@ -187,10 +133,8 @@ def choose(job: Job, options: Prune) -> Removal:
             f"Pruning this much removes {len(lost):,} of the circuit's own {graph.noun}, such as "
             f"{lost[0]}. To spare them, narrow the scope or set selector: own."
         )
-    if not _is_built_in(graph):
-        graph, gone = _as_nodes_or_neurons(graph, gone)
     protected = protected_layers(job.model, options.protect_layers)
-    heads, mlps = by_layer(graph, gone)
+    graph, heads, mlps = attrs.astuple(WeightParts.of(graph, gone), recurse=False)
     for layer in protected:
         heads[layer].fill_(False)
         mlps[layer].fill_(False)

@@ -74,7 +74,11 @@ def _sublayers(block: Block, removal: Removal) -> list[tuple[Sublayer, Tensor]]:
 def zeroed(blocks: Sequence[Block], removal: Removal) -> Weights:
     """Return the weights after plain removal, with no repair."""
     parts = (_zeroed(*pair) for block in blocks for pair in _sublayers(block, removal))
-    return {projection: refit for part in parts for projection, refit in part.items()}
+    weights = {projection: refit for part in parts for projection, refit in part.items()}
+    for out in (part.out for layer in removal.dropped for part in blocks[layer].sublayers):
+        if out and out.bias is not None:
+            weights[out] = weights[out][0], torch.zeros_like(out.bias)
+    return weights
 
 
 def _choose(refitting: Refitting, choice: Choice, removed: Tensor) -> None:

@@ -25,12 +25,11 @@ from circuitkit_algos.applying.calibration import (
 )
 from circuitkit_algos.applying.extras import require
 from circuitkit_algos.applying.general_text import check_text, effects_of, general_text, name_of
+from circuitkit_algos.applying.layers import protected_layers
+from circuitkit_algos.applying.options import Quantize
 from circuitkit_algos.applying.regression import Regression
-from circuitkit_algos.dictionaries.hooks import input_norm
 from circuitkit_algos.export.packing import GRIDS, Grid, can_pack
 from circuitkit_algos.export.shrink import Shrunk
-from circuitkit_algos.options import Quantize
-from circuitkit_algos.pruning.even import protected_layers
 from circuitkit_algos.quantizing.rounding import best_scales, rounded
 from circuitkit_algos.quantizing.widths import bit_widths
 
@@ -58,13 +57,12 @@ class _Rounder:
     """Rounds projections in the groups that they will have once pruned inputs are left out."""
 
     def __init__(self, model: Model, group_size: int) -> None:
-        shrunk, self.model, self.asked_size = Shrunk(model), model, group_size
+        shrunk, self.model, self.asked_size = Shrunk(model, shapes_only=True), model, group_size
         self.names = {
             m: name for name, m in model.twin.named_modules() if isinstance(m, Projection)
         }
         self.kept = {p: shrunk.kept(name, *p.source.shape) for p, name in self.names.items()}
-        unique = {tensor.data_ptr(): tensor.nbytes for tensor in shrunk.state.values()}
-        self.checkpoint_bytes = sum(unique.values())
+        self.checkpoint_bytes = shrunk.nbytes
         self.grids: dict[Projection, Grid] = {}
         self.biases: dict[Projection, Tensor | None] = {}
 
@@ -103,7 +101,7 @@ class _Rounder:
 
     def _round_inputs(self, batches: list[Streams], step: Step, bits: int) -> None:
         """Round the projections that read the stream, to give the outputs that they gave before."""
-        norm, width = input_norm(self.model, step.sublayer), self.model.shape.d_model
+        norm, width = step.sublayer.input_norm(), self.model.shape.d_model
         regression = Regression(width, width, self.model.device)
         for streams in batches:
             original, changed = map(norm, streams.entering)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from circuitkit import InputError, Job
 from circuitkit.graph.nodes import layer_of
 from circuitkit_algos.applying.baselines import sublayer_scores
-from circuitkit_algos.options import Quantize
+from circuitkit_algos.applying.options import Quantize
 
 HIGH_FRACTION = 0.3
 

@@ -1,9 +1,9 @@
 """The page that explores one circuit, or two side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from circuitkit import Circuit, InputError, Monitor, Report, Table
+from circuitkit import Circuit, InputError, Monitor, Outcome, Report, Table
 from circuitkit.config.conversion import to_plain
 from circuitkit.storage.files import shareable
 from circuitkit.workflow.report import describe_performance
@@ -128,8 +128,9 @@ def render(
     report: Report | None,
     explanation: Explanation | None = None,
     beside: View | Circuit | Report | Explanation | None = None,
+    outcomes: Sequence[Outcome] = (),
 ) -> str:
-    """Return the whole page."""
+    """Return the whole page. `outcomes` are what was done with the circuit."""
     views, difference = [View(circuit, report, explanation)], None
     if beside is not None:
         views.append(_view_of(beside))
@@ -140,5 +141,6 @@ def render(
         "circuit.html",
         parts=list(map(_text, views)),
         difference=difference,
+        outcomes=outcomes,
         data=to_plain(list(map(_data, views))),
     )

@@ -3,19 +3,33 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import attrs
 import torch
 from torch import Tensor, nn
 
 from circuitkit.models.kernels.products import Projection
 
 
-class LowRank(nn.Module):
-    """A change to one projection, which starts at zero."""
+@attrs.frozen(eq=False)
+class Part:
+    """The weights of a projection that join some of its inputs to some of its outputs."""
 
-    def __init__(self, projection: Projection, rank: int, draws: torch.Generator) -> None:
+    projection: Projection
+    inputs: Tensor = attrs.field(factory=lambda: torch.tensor([True]), kw_only=True)
+    """[in] True for those that are trained. By default all are."""
+    outputs: Tensor = attrs.field(factory=lambda: torch.tensor([True]), kw_only=True)
+    """[out] The same."""
+
+
+class LowRank(nn.Module):
+    """A change to part of one projection, which starts at zero."""
+
+    def __init__(self, part: Part, rank: int, draws: torch.Generator) -> None:
         super().__init__()
-        (outputs, inputs), device = projection.source.shape, projection.device
-        self.is_read = projection.source.any(0).to(device)
+        source, device = part.projection.source, part.projection.device
+        outputs, inputs = source.shape
+        self.is_read = source.any(0).to(device) & part.inputs.to(device)
+        self.is_written = part.outputs.to(device).view(-1, 1)
         self.down = nn.Parameter(
             torch.randn(rank, inputs, generator=draws).to(device) / inputs**0.5
         )
@@ -23,19 +37,19 @@ class LowRank(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return what it adds to the projection's outputs."""
-        return inputs @ (self.down * self.is_read).T @ self.up.T
+        return inputs @ (self.down * self.is_read).T @ (self.up * self.is_written).T
 
     def matrix(self) -> Tensor:
         """Return what it adds to the [out, in] weight."""
-        return self.up @ (self.down * self.is_read)
+        return (self.up * self.is_written) @ (self.down * self.is_read)
 
 
 class Adapters:
-    """A `LowRank` for each of some projections."""
+    """A `LowRank` for each of some parts, which are of different projections."""
 
-    def __init__(self, projections: Sequence[Projection], rank: int, seed: int) -> None:
+    def __init__(self, parts: Sequence[Part], rank: int, seed: int) -> None:
         draws = torch.Generator().manual_seed(seed)
-        self.changes = {projection: LowRank(projection, rank, draws) for projection in projections}
+        self.changes = {part.projection: LowRank(part, rank, draws) for part in parts}
 
     def parameters(self) -> list[nn.Parameter]:
         """Return all that is trained."""

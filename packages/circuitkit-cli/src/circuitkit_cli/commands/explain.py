@@ -119,6 +119,8 @@ def patch(outputs: tuple[str, ...], sites: str | None, **flags: Any) -> None:
 @click.option("--zero", multiple=True, metavar="NAMES", help="With no circuit: zero these.")
 @click.option("--mean", multiple=True, metavar="NAMES", help="Give these their means over --task.")
 @click.option("--scale", multiple=True, metavar="NAMES=X", help="Multiply these, as in A9.9=2.")
+@click.option("--steering", metavar="FILE", help="Or add the vector that `steer` wrote.")
+@click.option("--coefficient", metavar="X", help="Multiplies it. Default: its own.")
 @click.option("-n", "--max-new-tokens", metavar="N", help="Default: 20.")
 @click.option("--temperature", metavar="T", help="Default: 0, which takes the likeliest token.")
 @click.option("--top-p", metavar="P", help="Sample among the tokens that make up this share.")
@@ -129,7 +131,7 @@ def patch(outputs: tuple[str, ...], sites: str | None, **flags: Any) -> None:
 def generate(
     scale: tuple[str, ...], spans: tuple[str, ...], output: str | None, **flags: Any
 ) -> None:
-    """Continue a prompt under a CIRCUIT, or with components changed, beside the plain model."""
+    """Continue a prompt under a CIRCUIT, an ablation or a steering vector, and plainly."""
     factors, named = (
         parse_pairs("--scale", scale, "A9.9=2"),
         parse_pairs("--span", spans, "IO=Mary"),

@@ -1,10 +1,12 @@
 """`run`, and the commands of single applications. All drive a `Pipeline`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
+from circuitkit.storage.files import check_writable
 from circuitkit.workflow.plans.flat import MODEL_KEYS
 from circuitkit_algos.pipeline.file import read_pipeline
 from circuitkit_cli.display import monitored, say, show_circuit, show_lines, show_report, table
@@ -64,12 +66,14 @@ def _application_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _take_model_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: flags.pop(key) for key in (*MODEL_KEYS, "model", "task", "allow_other_weights")}
+
+
 def _apply_and_export(
     name: str, artifact: str, output: str, settings: tuple[str, ...], **flags: Any
 ) -> None:
-    of_model = {
-        key: flags.pop(key) for key in (*MODEL_KEYS, "model", "task", "allow_other_weights")
-    }
+    of_model = _take_model_flags(flags)
     with monitored() as monitor:
         from circuitkit_algos.pipeline.stages import Pipeline
 
@@ -85,6 +89,8 @@ def _apply_and_export(
     "-s", "--sparsity", metavar="FRACTION", help="Fraction removed. Default: the circuit's."
 )
 @click.option("--scope", metavar="SCOPE", help="heads, mlp or both. Default: the circuit's.")
+@click.option("--size", metavar="SHARE", help="Or else this share of the original's bytes.")
+@click.option("--speedup", metavar="X", help="Or else X times fewer products for a token.")
 @click.option("--protect-layers", metavar="I,J", help="Layers to leave as they are.")
 @click.option("--repair", metavar="METHOD", help="least-squares (default) or none.")
 @_application_flags
@@ -121,3 +127,39 @@ def heal(**flags: Any) -> None:
 def quantize(**flags: Any) -> None:
     """Round a model's weights, and write them as compressed-tensors."""
     _apply_and_export("quantize", **flags)
+
+
+@click.command()
+@click.option(
+    "-cs", "--circuit-scores", "-a", "--artifact", "artifact", required=True, metavar="CIRCUIT"
+)
+@click.option(
+    "-se", "--source-examples", "source", required=True, metavar="FILE", help="Has a text column."
+)
+@click.option(
+    "-te", "--target-examples", "target", required=True, metavar="FILE", help="Texts to steer to."
+)
+@click.option("--coefficient", metavar="X", help="Multiplies the difference. Default: 1.")
+@click.option("--strengths", metavar="X,Y", help="Others to measure at. Default: 0.5,1,2,4.")
+@click.option("--threshold", metavar="SCORE", help="Leave weaker heads alone. Default: 0.")
+@click.option("--top", metavar="N", help="Steer only the circuit's N strongest heads.")
+@click.option("--top-k", metavar="N", help="How many heads are named. Default: 5.")
+@click.option("-p", "--prompt", metavar="TEXT", help="To continue. Default: some source texts.")
+@click.option("--metric", metavar="NAME", help="For the task. Default: its own.")
+@click.option("--batch-size", metavar="N", help="The most texts in a pass.")
+@click.option(
+    "--baselines", "--analyze", is_flag=True, help="Also push at random heads, and at all."
+)
+@click.option("-o", "--output", default="results", metavar="FOLDER", help="Default: results.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set another option.")
+@model_flags
+def steer(artifact: str, output: str, settings: tuple[str, ...], **flags: Any) -> None:
+    """Build a vector from one set of texts to another at a circuit's heads, and measure it."""
+    of_model = _take_model_flags(flags)
+    check_writable(Path(output, "steering.pt"))
+    with monitored() as monitor:
+        from circuitkit_algos.pipeline.stages import Pipeline
+
+        pipeline = Pipeline.from_artifact(artifact, monitor=monitor, output_dir=output, **of_model)
+        pipeline.steer(**flags | parse_settings(settings))
+    _show_outcomes(pipeline)

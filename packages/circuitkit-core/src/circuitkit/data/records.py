@@ -9,6 +9,8 @@ import attrs
 
 from circuitkit.config.document import resolve
 from circuitkit.errors import InputError, suggest
+from circuitkit.plugins.offers import Source
+from circuitkit.plugins.registry import registry
 
 
 def column_key(name: str) -> str:
@@ -53,3 +55,15 @@ class Request:
             elif name in self.required:
                 raise InputError(f"{origin} has no column '{name}'; {suggest(name, columns[:30])}")
         return found
+
+
+def source_by_suffix(path: Any) -> Source:
+    """Return the source that reads files with this one's ending."""
+    name = str(path).lower().removesuffix(".gz")
+    if path and name.endswith((".xls", ".ods", ".numbers")):
+        raise InputError(f"{path} is a spreadsheet in a format that is not read; save it as .xlsx")
+    for source in registry().all(Source) if path else ():
+        if name.endswith(source.suffixes):
+            return source
+    unknown = f"the ending of {path} does not tell its type" if path else "required"
+    raise InputError(f"{unknown}; choose from: {', '.join(registry().names(Source))}")

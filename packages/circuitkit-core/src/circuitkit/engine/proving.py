@@ -75,14 +75,19 @@ def _prove_abilities(batch: Batch) -> None:
 
 
 @torch.no_grad()
-def proved_model(name: str, stock: Any, tokenizer: Any, family: Family, device: Any) -> Model:
-    """Find a model's parts and prove what it can do, or refuse it."""
+def proved_model(
+    name: str, stock: Any, tokenizer: Any, family: Family, device: Any, like: Model | None = None
+) -> Model:
+    """Find a model's parts and prove what it can do, or refuse it.
+
+    Where it shares weights with a model `like` it, it shares their copies too.
+    """
     with refusing(name, "", "its own forward pass fails on a short prompt"):
         seen = observe(stock, device)
     with refusing(name, "", "the engine fails on it", ADVICE):
         with as_published(stock, device):
             layout = find_layout(stock, seen, family)
-        model = Model(name, stock, tokenizer, family, device, layout)
+        model = Model(name, stock, tokenizer, family, device, layout, like)
         if not family.packs:
             model.arrange("padded")
             model.lacks["attention"] = "its attention depends on where a token lies in the pass"

@@ -60,7 +60,8 @@ def module_types(stock: Any) -> list[str]:
 
 def state(stock: Any) -> tuple[Any, ...]:
     """Return a value that changes when a model's weights, config, adapters or hooks do."""
-    sums = [float(weight.data.sum(dtype=torch.float32)) for weight in _weights(stock)]
+    sums = [weight.data.sum(dtype=torch.float32) for weight in _weights(stock)]
+    totals = list(map(float, sums))  # only now does the host wait for a device
     switches = ("_active_adapter", "_disable_adapters", "scaling")
     adapters = [repr(vars(m)[key]) for m in stock.modules() for key in switches if key in vars(m)]
-    return sums, stock.config.to_dict(), module_types(stock), attachments(stock), adapters
+    return totals, stock.config.to_dict(), module_types(stock), attachments(stock), adapters

@@ -30,7 +30,7 @@ from circuitkit.models.parts.norm import Norm
 from circuitkit.models.parts.sites import Site
 from circuitkit.models.parts.sublayer import Modules
 from circuitkit.models.parts.unembedding import Unembedding
-from circuitkit.models.twin import is_spread, make_twin
+from circuitkit.models.twin import Copies, is_spread, make_twin, place_of
 from circuitkit.models.walk import Route, Values, Walk
 from circuitkit.plugins.offers import Family
 
@@ -60,12 +60,14 @@ class Model:
         family: Family,
         device: torch.device,
         layout: Layout,
+        like: "Model | None" = None,
     ) -> None:
         self.name, self.stock, self.tokenizer = name, stock, tokenizer
         self.family, self.device, self.layout, self.shape = family, device, layout, layout.shape
         self.given = stock
         """The model as it came, before any adapter was merged or weight dequantized."""
-        self.twin = make_twin(stock, device, layout.linears)
+        self.weight_copies: Copies = Copies(device, like.weight_copies if like else None)
+        self.twin = make_twin(stock, self.weight_copies, layout.linears)
         self._mlps = self._make_mlps_recomputable()
         # It warns of a submodule named `output`, as BERT's blocks have, and then copes with it.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -186,17 +188,26 @@ class Model:
 
     # Precision.
 
-    def set_precision(self, precision: torch.dtype, frugal: bool = False) -> None:
+    def set_precision(
+        self, precision: torch.dtype, frugal: bool = False, like: "Model | None" = None
+    ) -> None:
         """Choose the dtype of the blocks' large products. All else stays float32.
 
-        Unless `frugal`, the weights are cast once and held, where they fit.
+        Unless `frugal`, the weights are cast once and held, where they fit. A model that is `like`
+        another takes that one's casts of the weights that they share, and casts its own only if
+        they are small.
         """
         self.precision = precision
         size = precision.itemsize * sum(part.source.numel() for part in self._projections)
         self.cast_lazily(precision)  # which frees the earlier casts
-        if not (frugal or is_spread(self.stock)) and size <= free_bytes(self.device) // 2:
-            pack = size <= min(PACKED_BYTES, free_bytes(self.device) // 4)
-            for projection in self._projections:
+        shared = {place_of(part.source): part.ready for part in like._projections} if like else {}
+        frugal |= is_spread(self.stock) or (like is not None and size > PACKED_BYTES)
+        casts = not frugal and size <= free_bytes(self.device) // 2
+        pack = size <= min(PACKED_BYTES, free_bytes(self.device) // 4)
+        for projection in self._projections:
+            if (known := shared.get(place_of(projection.source))) and known.dtype == precision:
+                projection.ready = known
+            elif casts:
                 projection.ready = Weight.cast(projection.source, precision, pack)
 
     def cast_lazily(self, precision: torch.dtype) -> None:

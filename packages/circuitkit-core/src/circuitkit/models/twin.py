@@ -6,7 +6,8 @@ keeps the stock classes, except for linear layers, experts and one slow activati
 
 import copy
 import functools
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -100,26 +101,45 @@ def _overridable(norm: type) -> type:
     return type(norm.__name__, (norm,), {"forward": forward, **unset})
 
 
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that two tensors share if they are the same view of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+class Copies:
+    """A twin's weights on its device. Each is made once, so tied weights stay tied."""
+
+    def __init__(self, device: torch.device, earlier: "Copies | None" = None) -> None:
+        """`earlier` are those of a model with which this one may share weights."""
+        self.device = device
+        # The original is held too, or its memory could be used again for another.
+        self._made: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._earlier = weakref.ref(earlier) if earlier else lambda: None
+
+    def of(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return a tensor on the device and in `dtype`. It is the same memory if it can be."""
+        key, earlier = (place_of(tensor), dtype), self._earlier()
+        if key not in self._made:
+            known = earlier and earlier._made.get(key)
+            self._made[key] = known or (tensor.detach(), tensor.detach().to(self.device, dtype))
+        return self._made[key][1]
+
+
 class _Mirror:
     """Makes the twin of each module."""
 
-    def __init__(self, model: Any, device: torch.device, linears: Collection[str]) -> None:
-        self.device, self.linears = device, linears
+    def __init__(self, model: Any, copies: Copies, linears: Collection[str]) -> None:
+        self.copies, self.device, self.linears = copies, copies.device, linears
         self.head, self.spread = model.get_output_embeddings(), is_spread(model)
-        self._converted: dict[int, tuple[Tensor, Tensor]] = {}
         self._configs: dict[int, Any] = {}
 
     def _float32(self, tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
-        if id(tensor) not in self._converted:  # tied weights stay tied
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            # The original is held too, or a fetched one's id could be used again.
-            self._converted[id(tensor)] = tensor, tensor.detach().to(self.device, dtype)
-        return self._converted[id(tensor)][1]
+        return self.copies.of(tensor, torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
     def _as_it_is(self, weight: Tensor) -> Tensor:
-        return weight.detach() if self.spread else weight.detach().to(self.device)
+        return weight.detach() if self.spread else self.copies.of(weight, weight.dtype)
 
     def _projection(self, module: nn.Module) -> Projection:
         weights = own_weights(module)
@@ -177,29 +197,39 @@ class _Mirror:
         return twin
 
 
-def make_twin(model: Any, device: torch.device, linears: Collection[str]) -> Any:
+def make_twin(model: Any, copies: Copies, linears: Collection[str]) -> Any:
     """Return the twin, frozen and in eval mode. `linears` names the layers known to be products.
 
-    All but their weights and the experts' are float32 and on `device`. A spread model's stay put.
+    All but their weights and the experts' are float32 and on one device. A spread model's stay put.
     """
-    return _Mirror(model, device, linears)(model, "")
+    return _Mirror(model, copies, linears)(model, "")
 
 
-def stock_weights(twin: Any, stock: Any) -> dict[Projection, tuple[Tensor, Tensor | None]]:
-    """Return views of each projection's [out, in] weight and bias, in its model or a copy."""
-    views = {}
+def replace_weights(
+    twin: Any, stock: Any, weights: Mapping[Projection, tuple[Tensor, Tensor | None]]
+) -> None:
+    """Point a copy of the twin's model at new [out, in] weights, and biases that are not None.
+
+    No memory that it had is written to, since it may share that.
+    """
+
+    def replace(parameter: Tensor | None, value: Tensor | None) -> None:
+        if parameter is not None and value is not None:
+            parameter.data = value.detach().to(parameter).expand_as(parameter).contiguous()
+
     for name, part in twin.named_modules():
-        if isinstance(part, Projection):
-            module = stock.get_submodule(name)
-            views[part] = (
-                module.weight.T if isinstance(module, Conv1D) else module.weight,
-                module.bias,
-            )
+        if part in weights:
+            module, (weight, bias) = stock.get_submodule(name), weights[part]
+            replace(module.weight, weight.T if isinstance(module, Conv1D) else weight)
+            replace(module.bias, bias)
         elif isinstance(part, Experts):
             module = stock.get_submodule(name)
             for key, projections in zip(weight_names(module), (part.up, part.down), strict=True):
-                weights, biases = getattr(module, key), getattr(module, f"{key}_bias", None)
-                for expert, projection in enumerate(projections):
-                    weight = weights[expert].T if module.is_transposed else weights[expert]
-                    views[projection] = weight, None if biases is None else biases[expert]
-    return views
+                if new := {i: weights[p] for i, p in enumerate(projections) if p in weights}:
+                    stacked, biases = getattr(module, key), getattr(module, f"{key}_bias", None)
+                    replace(stacked, stacked.clone())
+                    replace(biases, None if biases is None else biases.clone())
+                for expert, (weight, bias) in new.items():
+                    stacked[expert] = weight.T if module.is_transposed else weight
+                    if biases is not None and bias is not None:
+                        biases[expert] = bias

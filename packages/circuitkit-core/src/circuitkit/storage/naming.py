@@ -3,11 +3,12 @@
 import glob
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from circuitkit.errors import InputError
 from circuitkit.processes import first_process_only
+from circuitkit.storage.files import write_files
 
 
 def numbered(path: Path) -> Iterator[Path]:
@@ -52,3 +53,15 @@ def set_aside(stem: Path, files: list[Path]) -> None:
             file.rename(file.with_name(earlier.stem + file.name.removeprefix(stem.name)))
     except OSError as error:
         raise InputError(f"Cannot move {file} out of the way: {error.strerror}") from error
+
+
+def write_beside_earlier(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
+    """Write files that go together, with a number on their names if those hold other contents."""
+
+    def is_free(path: Path, contents: bytes) -> bool:
+        return not path.exists() or (path.is_file() and path.read_bytes() == contents)
+
+    sets = zip(*(numbered(folder / name) for name in files), strict=True)
+    paths = next(own for own in sets if all(map(is_free, own, files.values())))
+    write_files(dict(zip(paths, files.values(), strict=True)))
+    return list(paths)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from circuitkit.data.sample import Draw, Sample
 from circuitkit.data.task import Task
@@ -16,7 +16,7 @@ from circuitkit.engine.proving import proved_model
 from circuitkit.engine.readiness import make_ready
 from circuitkit.models.kernels.products import Projection
 from circuitkit.models.model import Model
-from circuitkit.models.twin import stock_weights
+from circuitkit.models.twin import replace_weights
 from circuitkit.models.walk import Edit
 from circuitkit.monitor import Monitor
 from circuitkit.plugins.offers import Metric
@@ -43,6 +43,13 @@ class Outcome:
     """Details for the JSON record."""
     for_export: dict[str, Any] = attrs.Factory(dict)
     """What an exporter may use and no record holds, such as the grids of rounded weights."""
+    files: dict[str, bytes] = attrs.Factory(dict)
+    """By name, what a pipeline is to write in its `output_dir`."""
+
+    @property
+    def title(self) -> str:
+        """The application's name, as a heading."""
+        return self.values.get("application", "checkpoint").replace("_", " ").capitalize()
 
     def record(self) -> dict[str, Any]:
         """Return its lines, effects and values, for the export's JSON record."""
@@ -73,11 +80,18 @@ class Job:
     model: Model
     """`original` as the earlier applications left it."""
     monitor: Monitor
+    rows: int | None = attrs.field(default=None, kw_only=True)
+    """How many `fitting_rows` are drawn. By default, as many as discovery had."""
 
     @property
     def model_name(self) -> str:
         """The model's name with no local folders in it, fit to publish."""
         return shareable(self.original.name)
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether an earlier application has changed the model."""
+        return self.model is not self.original
 
     @property
     def seed(self) -> int:
@@ -88,7 +102,7 @@ class Job:
     def fitting_rows(self) -> Sample:
         """The rows that an application may learn from. On the circuit's own task, discovery's."""
         data = self.circuit.provenance.found_with.data_params
-        draw = Draw(data.num_examples, self.seed, data.shuffle)
+        draw = Draw(self.rows or data.num_examples, self.seed, data.shuffle)
         sample = draw_rows(self.task, self.original, draw, self.monitor)
         make_ready(self._experiment(self.model, sample))
         return sample
@@ -129,19 +143,25 @@ class Job:
     def wrap(self, stock: Any) -> Model:
         """Make another transformers model of this type ready for the engine."""
         like = self.model
-        model = proved_model(like.name, stock, like.tokenizer, like.family, like.device)
-        model.set_precision(like.precision)
+        model = proved_model(like.name, stock, like.tokenizer, like.family, like.device, like)
+        model.set_precision(like.precision, like=like)
         return model
+
+    def _sharing_copy(self) -> Any:
+        """A copy of the stock model, whose parameters are its own but view the same memory."""
+        source = self.model.stock
+        shared: dict[int, Any] = {id(buffer): buffer for buffer in source.buffers()}
+        shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in source.parameters()}
+        return copy.deepcopy(source, shared).eval()
 
     @torch.no_grad()
     def changed(self, weights: Mapping[Projection, tuple[Tensor, Tensor | None]]) -> Model:
-        """Return a copy of the model with new [out, in] weights, and biases that are not None."""
-        stock = copy.deepcopy(self.model.stock).eval()
-        views = stock_weights(self.model.twin, stock)
-        for projection, values in weights.items():
-            for view, value in zip(views[projection], values, strict=True):
-                if view is not None and value is not None:
-                    view.copy_(value)
+        """Return the model with new [out, in] weights, and biases that are not None.
+
+        It takes those tensors over, and shares all its other weights with `model`.
+        """
+        stock = self._sharing_copy()
+        replace_weights(self.model.twin, stock, weights)
         return self.wrap(stock)
 
     def edited(self, edit: Edit) -> Model:
@@ -152,9 +172,7 @@ class Job:
         is [..., width], and the edit must treat all tokens alike. The weights are shared with
         `model`, which is not changed.
         """
-        source, blocks = self.model.stock, self.model.blocks
-        shared = {id(tensor): tensor for tensor in (*source.parameters(), *source.buffers())}
-        stock = copy.deepcopy(source, shared).eval()
+        stock, blocks = self._sharing_copy(), self.model.blocks
         readers = {0: self.model.layout.blocks[0].whole.path}
         for part in (sublayer for block in blocks for sublayer in block.sublayers):
             if part.layout.out:

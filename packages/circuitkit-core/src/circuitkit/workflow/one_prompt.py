@@ -1,6 +1,7 @@
 """An experiment on one typed prompt, for traces and for generating text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from circuitkit.config.sections import DataParams
 from circuitkit.data.example import Example, Target
@@ -18,6 +19,24 @@ from circuitkit.plugins.offers import Preparer
 from circuitkit.plugins.registry import registry
 from circuitkit.workflow.rows import draw_rows
 
+ANY_ANSWER = (Target((0,), ()),)
+
+
+def _encoder(model: Model, prompt_format: Mapping[str, object]) -> Any:
+    task = Task(name="prompt", rows=lambda _: (), **prompt_format)  # type: ignore[arg-type]
+    return registry().find(Preparer, task.preparer).encoder_for(task, model)
+
+
+def prompt_examples(
+    model: Model, prompt_format: Mapping[str, object], prompts: Iterable[str]
+) -> list[Example]:
+    """Pose prompts as a task with these keys would. Their answers are arbitrary."""
+    encoder = _encoder(model, prompt_format)
+    try:
+        return [Example(encoder.tokens(prompt), None, ANY_ANSWER) for prompt in prompts]
+    except Unusable as fault:
+        raise InputError(f"Cannot run {fault}") from None
+
 
 def prompt_example(
     model: Model,
@@ -29,15 +48,14 @@ def prompt_example(
     """Pose a prompt as a task with these keys would. Its answer is arbitrary."""
     if not isinstance(prompt, str) or not isinstance(corrupted_prompt, str | None):
         raise InputError("Give one prompt, as text")
-    task = Task(name="prompt", rows=lambda _: (), **prompt_format)  # type: ignore[arg-type]
-    encoder = registry().find(Preparer, task.preparer).encoder_for(task, model)
+    encoder = _encoder(model, prompt_format)
     try:
         clean = encoder.tokens(prompt)
         corrupted = None if corrupted_prompt is None else encoder.tokens(corrupted_prompt)
         named = encoder.spans(prompt, as_spans(spans)) if spans else ()
     except Unusable as fault:
         raise InputError(f"Cannot run {fault}") from None
-    return Example(clean, corrupted, (Target((0,), ()),), named)
+    return Example(clean, corrupted, ANY_ANSWER, named)
 
 
 def means_experiment(model: Model, graph: Graph, task: Task, monitor: Monitor) -> Experiment:

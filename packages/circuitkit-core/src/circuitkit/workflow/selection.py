@@ -1,6 +1,5 @@
 """Select from a stored circuit's scores with its model at hand, on rows that are never reported."""
 
-
 import attrs
 
 from circuitkit.config.conversion import to_plain

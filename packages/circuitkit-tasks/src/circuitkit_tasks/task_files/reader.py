@@ -14,6 +14,7 @@ from circuitkit import AnswerFormat, Corruption, InputError, Metric, Source, Str
 from circuitkit.config.conversion import is_offered, to_plain
 from circuitkit.config.document import Document
 from circuitkit.config.sections import ChatMode
+from circuitkit.data.records import source_by_suffix
 from circuitkit.data.spans import as_spans
 from circuitkit.errors import suggest
 from circuitkit.plugins.registry import name_of, registry
@@ -60,17 +61,6 @@ class TaskFile:
     unequal_lengths: Literal["align", "drop", "error"] = "align"
 
 
-def _type_by_suffix(path: Any) -> str:
-    name = str(path).lower().removesuffix(".gz")
-    if path and name.endswith((".xls", ".ods", ".numbers")):
-        raise InputError(f"{path} is a spreadsheet in a format that is not read; save it as .xlsx")
-    for source in registry().all(Source) if path else ():
-        if name.endswith(source.suffixes):
-            return source.name
-    unknown = f", as the ending of {path} does not tell it" if path else ""
-    raise InputError(f"required{unknown}; choose from: {', '.join(registry().names(Source))}")
-
-
 def _check_answers(document: Document, file: TaskFile) -> None:
     """The formats of a choice need choices, and the others exclude them."""
     form, has_choices = file.answer_format, bool(file.schema.choices)
@@ -94,10 +84,10 @@ def _read_source(document: Document, key: str) -> tuple[Source, Any] | None:
         return None  # reported with the file's other keys
     options = dict(values)
     with document.at(key, "type"):
-        kind = options.pop("type", None) or _type_by_suffix(
-            options.get("path") or options.get("path_or_id")
-        )
-        source = registry().find(Source, str(kind).lower())
+        if kind := options.pop("type", None):
+            source = registry().find(Source, str(kind).lower())
+        else:
+            source = source_by_suffix(options.get("path") or options.get("path_or_id"))
         if "path_or_id" in options:
             own_key = "path" if "path" in attrs.fields_dict(source.options) else "dataset_id"
             options.setdefault(own_key, options.pop("path_or_id"))

@@ -10,7 +10,7 @@ from torch import Tensor
 from circuitkit.models.anatomy.layout import Place, SublayerLayout
 from circuitkit.models.kernels.attention import CurrentPass
 from circuitkit.models.kernels.products import Projection
-from circuitkit.models.parts.norm import Norm
+from circuitkit.models.parts.norm import NoNorm, Norm
 from circuitkit.models.parts.sites import ProjectedSite, Site
 from circuitkit.models.parts.taps import Tap
 
@@ -70,6 +70,12 @@ class Sublayer:
     def weights_by_node(self) -> Iterable[Tensor]:
         """Yield for each node the [width, d_model] weights that write it to the stream."""
         raise NotImplementedError
+
+    def input_norm(self) -> Norm:
+        """Return the norm through which it reads the stream, as a formula."""
+        if self.layout.norm:
+            return self.modules.formula(self.layout.norm)
+        return NoNorm.of_width(self.modules.d_model, self.modules.device)
 
     def read_stream(self, entering: Tensor | None) -> Tensor:
         """Return the stream that it reads. `entering` is from `Block.entering`."""

@@ -1,0 +1,51 @@
+"""A model's next-token distributions on some texts, and how far two models' are apart."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from circuitkit import Example, Model
+from circuitkit_algos.applying.general_text import Passage
+
+TASK_WEIGHT = 0.25
+"""How much the divergence at the task's answers counts, beside that on general text."""
+
+Text = tuple[Passage, int]
+"""Some tokens, and after how many of the last ones the next is predicted."""
+
+
+def at_every_token(passages: Sequence[Passage]) -> list[Text]:
+    """Return passages as texts whose every prediction counts."""
+    return [(passage, len(passage)) for passage in passages]
+
+
+def at_answers(examples: Sequence[Example]) -> list[Text]:
+    """Return the clean and corrupted prompts, with the predictions that the task scores."""
+    return [(own, len(e.targets)) for e in examples for own in (e.clean, e.corrupted) if own]
+
+
+def log_probabilities(model: Model, texts: Sequence[Text]) -> Tensor:
+    """Return [prediction, vocabulary]. Rows are padded at the end, which no earlier token sees."""
+    tokens = pad_sequence([torch.tensor(own) for own, _ in texts], batch_first=True)
+    counted = [torch.arange(len(own)) >= len(own) - count for own, count in texts]
+    is_counted = pad_sequence(counted, batch_first=True).to(model.device)
+    with model.unpacked() as twin:
+        logits = twin(input_ids=tokens.to(model.device), use_cache=False).logits
+    return logits[is_counted].log_softmax(-1)
+
+
+def divergence(
+    teacher: Model,
+    model: Model,
+    texts: Sequence[Text],
+    changing: contextlib.AbstractContextManager[None] | None = None,
+) -> Tensor:
+    """Return the mean KL divergence from the teacher to the model, which runs within `changing`."""
+    with torch.no_grad():
+        wanted = log_probabilities(teacher, texts)
+    with changing or contextlib.nullcontext():
+        found = log_probabilities(model, texts)
+    return torch.nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)

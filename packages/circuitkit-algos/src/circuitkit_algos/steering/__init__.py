@@ -1,0 +1,1 @@
+"""Steering vectors: building one at some heads, measuring it, and storing it."""
