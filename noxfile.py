@@ -56,3 +56,15 @@ def benchmark(session: nox.Session) -> None:
 def features(session: nox.Session) -> None:
     """Compare dictionaries and prompts' graphs with their own libraries'."""
     run_beside_peers(session, "benchmarks/features.py")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the CUDA tests, and time large shapes beside the card's floor."""
+    install(session)
+    session.run(
+        "python", "-c", "import torch; assert torch.cuda.is_available(), 'No GPU was found'"
+    )
+    workers = "--numprocesses", "auto", "--maxprocesses", "8"
+    session.run("pytest", *workers, "tests/test_gpu.py", env={"OMP_NUM_THREADS": "1"})
+    session.run("python", "benchmarks/shapes.py", *session.posargs)

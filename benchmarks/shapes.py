@@ -16,9 +16,10 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from cases import floor, peak_bytes, request, seconds
-from circuitkit import Monitor, Workbench
+from circuitkit import Monitor, Pipeline, Workbench
 from circuitkit.models.sources.loading import find_device
 from circuitkit.workflow.discovery import discovery_experiment, score_components
+from circuitkit_algos.applying.general_text import TEXT_TO_FIT
 from inputs import write_task
 from speed import table
 
@@ -71,6 +72,21 @@ def timings(shape: str, tasks: dict[Path, int], device: torch.device) -> Iterato
         del bench, experiment
 
 
+def pruning(shape: str, task: Path, rows: int, device: torch.device) -> tuple[Any, ...]:
+    """Remove 30% of the MLP neurons, repair, and export."""
+    stock, words = random_model(shape, device), word_tokenizer(task)
+    run = Pipeline(
+        stock, task, tokenizer=words, output_dir=task.parent, monitor=Monitor(quiet=True)
+    )
+    run.discover("eap", level="neuron", n_examples=rows, sparsity=0.3)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    weights = sum(weight.nbytes for weight in stock.parameters())
+    prune = seconds(partial(run.prune, 0.3, "mlp", text=TEXT_TO_FIT)), peak_bytes() / weights
+    export = seconds(partial(run.export, task.parent / "pruned")), peak_bytes() / weights
+    return shape, weights / 1e9, *prune, *export
+
+
 def main() -> None:
     device = find_device("auto")
     default = ["short:128", "short:4096", "long:128"] if device.type == "cuda" else ["short:16"]
@@ -78,13 +94,20 @@ def main() -> None:
     parser.add_argument("inputs", nargs="*", default=default, metavar="PROMPTS:ROWS")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
+    parser.add_argument("--prune", action="store_true", help="time that and export instead")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tasks = {
-            write_task(Path(folder), prompts, int(rows), arguments.seed): int(rows)
-            for prompts, rows in (each.split(":") for each in arguments.inputs)
+            write_task(Path(folder), prompts, int(count), arguments.seed): int(count)
+            for prompts, count in (each.split(":") for each in arguments.inputs)
         }
         name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
+        if arguments.prune:
+            header = ["Shape", "Weights, GB", "Prune, s", "× weights", "Export, s", "× weights"]
+            first = next(iter(tasks.items()))
+            rows = (pruning(shape, *first, device) for shape in arguments.shapes)
+            table(f"Peak memory of pruning, on {name}", header, rows)
+            return
         table(
             f"Random weights of large shapes, on {name} with torch {torch.__version__}",
             ["Shape", "Prompts", "Rows", "Level", "Seconds", "× floor", "Peak GB"],

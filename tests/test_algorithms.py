@@ -352,7 +352,7 @@ def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
         "discovery__swap_rounds": 0,
         "discovery__batch_size": 3,
     }
-    expected, saves, save = able(8, **settings), itertools.count(), cache.PartialFile.save
+    expected, saves, save = able(8, **settings), itertools.count(), cache.PartialFile._write
 
     def save_then_stop(self, state):
         save(self, state)
@@ -361,7 +361,7 @@ def test_an_interrupted_run_resumes_to_the_same_scores(able, monkeypatch, name):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(cache, "SECONDS_BETWEEN", 0)
-        patch.setattr(cache.PartialFile, "save", save_then_stop)
+        patch.setattr(cache.PartialFile, "_write", save_then_stop)
         able(8, **settings)
     resumed = able(8, **settings | {"discovery__batch_size": 2})
     assert any("Resumed" in note for note in resumed.provenance.notes)

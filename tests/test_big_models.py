@@ -1,6 +1,5 @@
 """Short memory, spread weights, and graphs of millions of edges."""
 
-import contextlib
 import itertools
 import json
 import tracemalloc
@@ -137,7 +136,11 @@ def test_when_one_row_is_too_much_it_recomputes_and_then_says_so(able, monkeypat
 )
 def test_memory_can_run_out_in_the_model_in_the_walk_or_on_the_way_back(place, monkeypatch):
     setup = experiment("llama", "edge").but(model=tiny.wrap(tiny.stock("llama")))
-    expected, calls, original = eap_ig(setup, Integration()), itertools.count(), getattr(*place)
+    expected, calls, original = (
+        eap_ig(setup, Integration(ig_steps=5)),
+        itertools.count(),
+        getattr(*place),
+    )
 
     def failing(*args):
         if next(calls) == 5:
@@ -145,7 +148,7 @@ def test_memory_can_run_out_in_the_model_in_the_walk_or_on_the_way_back(place, m
         return original(*args)
 
     monkeypatch.setattr(*place, failing)
-    assert_close(eap_ig(setup, Integration()), expected, 1e-5)
+    assert_close(eap_ig(setup, Integration(ig_steps=5)), expected, 1e-5)
     assert setup.model.memory_pressure.halvings == 1
 
 
@@ -201,19 +204,6 @@ def test_a_product_with_a_weight_elsewhere_comes_back_to_its_input(place):
     )
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@every_level
-def test_two_gpus_agree_with_the_cpu(level):
-    tiny.stock("llama").save_pretrained("model")
-    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
-    places |= {"model.layers.0": 0, "model.layers.1": 1, "model.layers.2": "cpu"}
-    stock = transformers.AutoModelForCausalLM.from_pretrained("model", device_map=places)
-    on_cpu = experiment("llama", level)
-    spread = on_cpu.but(model=tiny.wrap(stock))
-    assert_close(eap_ig(spread, Integration()), eap_ig(on_cpu, Integration()), 1e-3)
-    assert_close(mask_gradient(spread), mask_gradient(on_cpu), 1e-3)
-
-
 class HostReads(TorchFunctionMode):
     """Notes the calls that would make a CPU wait for a GPU."""
 
@@ -259,23 +249,6 @@ def test_no_pass_reads_a_value_on_the_host(family, level, monkeypatch):
     assert reads.seen == []
     setup.batch([0]).edited(lambda site, value: value if site else value / value.max().item())
     assert reads.seen == ["item"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@every_family
-@every_level
-def test_no_pass_synchronises_with_cuda(family, level, monkeypatch):
-    @contextlib.contextmanager
-    def strict():
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    setup = experiment(family, level).but(model=tiny.wrap(tiny.stock(family).cuda()))
-    watch_passes(monkeypatch, strict)
-    every_kind_of_pass(setup)
 
 
 def test_an_8b_models_edges_need_no_object_each(tmp_path):

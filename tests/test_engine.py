@@ -246,17 +246,6 @@ def test_half_precision_keeps_even_tiny_gradients(dtype, level):
     assert_close(found, expected, 0.1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@every_family
-@every_level
-def test_cuda_agrees_with_the_cpu(family, level):
-    on_cpu = experiment(family, level)
-    on_gpu = on_cpu.but(model=tiny.wrap(tiny.stock(family).cuda()))
-    masks = (random(3, on_cpu.graph.size) < 0.6).float()
-    assert_close(eap_ig(on_gpu, Integration()).cpu(), eap_ig(on_cpu, Integration()), 1e-3)
-    assert_close(measure(on_gpu, masks), measure(on_cpu, masks), 1e-3)
-
-
 def test_a_compiled_model_under_autocast_gives_the_same_and_survives():
     stock = tiny.stock("llama")
     config = {

@@ -66,6 +66,8 @@ def test_each_process_runs_half_the_rows_and_the_scores_are_the_same(able_folder
         {"algorithm": "eap-ig", "data_params": {"num_examples": 1}},
         {"algorithm": "eap", "level": "neuron", "intervention": "mean"},
         {"algorithm": "mask-search", "steps": 3, "swap_rounds": 1},
+        {"algorithm": "mattr", "steps": 3},
+        {"algorithm": "ibcircuit", "num_epochs": 3},
         *({"algorithm": name} for name in ("eap-exact", "acdc", "peap", "cdt")),
     ]
     shared = {"task": str(write_task(tmp_path, MANY_ROWS)), "data_params": {"num_examples": 9}}

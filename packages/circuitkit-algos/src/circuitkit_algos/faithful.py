@@ -17,13 +17,12 @@ from torch import Tensor
 from circuitkit import Circuit, Experiment, InputError
 from circuitkit.builtin import DEFAULT_SPARSITY, Sparsity
 from circuitkit.graph.selectors import by_sparsity
-from circuitkit.workflow.uncertainty import mean_and_margin
+from circuitkit.workflow.uncertainty import block_ends, mean_and_margin
 from circuitkit_algos.options import Faithful
 
 STAGE = "Choosing the size"
 FALLING_BACK = ", so the weakest "
 """In the outcome of a selection that is not by faithfulness after all."""
-FIRST_ROWS = 16
 STANDARD_ERRORS = 2.5
 EXACT_UP_TO, RESOLUTION = 100, 0.05
 """A larger size is located to within this share of itself."""
@@ -44,8 +43,7 @@ class _Sizes:
 
         judged, count = experiment.but(intervention=experiment.judging), len(experiment.examples)
         order = torch.randperm(count, generator=torch.Generator().manual_seed(experiment.seed))
-        ends = [FIRST_ROWS * 2**step for step in range(int(math.log2(1 + count / FIRST_ROWS)))]
-        blocks = order.tensor_split([end for end in ends if end < count])
+        blocks = order.tensor_split(block_ends(count)[:-1])
         self.blocks = [judged.on_rows(rows.tolist()).but(reuse=True) for rows in blocks]
         self.full = experiment.metric_on("clean")[order]
         if experiment.paired:

@@ -25,23 +25,38 @@ class NeuronLevel:
     """Whether a neuron is a hidden unit, or a residual coordinate of a node's output."""
 
 
+IgRule = Literal["spread", "midpoint", "left", "right"]
+IG_STEPS = 5
+
+
 @attrs.frozen(kw_only=True)
 class Integration:
-    """The options of `eap-ig` and `eap-ig-activations`."""
+    """The options of `eap-ig`."""
 
-    ig_steps: int = attrs.field(default=5, validator=[at_least(1), attrs.validators.le(10_000)])
-    ig_rule: Literal["midpoint", "left", "right"] = "midpoint"
+    ig_steps: int | None = attrs.field(
+        default=None,
+        validator=attrs.validators.optional([at_least(1), attrs.validators.le(10_000)]),
+    )
+    """Points for each row. By default five or, under `spread`, as few as the rows allow."""
+    ig_rule: IgRule = attrs.Factory(
+        lambda self: "midpoint" if self.ig_steps else "spread", takes_self=True
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.ig_rule != "spread":
+            object.__setattr__(self, "ig_steps", self.ig_steps or IG_STEPS)
 
     @property
     def gradients(self) -> str:
         """Where the gradient is taken; see `Algorithm.gradients`."""
-        return "clean" if self.alphas == [1] else "path"
+        return "clean" if (self.ig_steps, self.ig_rule) == (1, "right") else "path"
 
-    @property
-    def alphas(self) -> list[float]:
-        """Where gradients are taken, from 0 (ablated) to 1 (clean)."""
-        offset = {"left": 0, "midpoint": 0.5, "right": 1}[self.ig_rule]
-        return [(step + offset) / self.ig_steps for step in range(self.ig_steps)]
+
+@attrs.frozen(kw_only=True)
+class ActivationIntegration(Integration):
+    """The options of `eap-ig-activations`."""
+
+    ig_rule: IgRule = "midpoint"
 
 
 @attrs.frozen(kw_only=True)

@@ -62,5 +62,12 @@ def circuitkit_formats() -> list[Format]:
             summary="Our own, with scores, selection and provenance",
             suffixes=(".pt", ".json"),
             writer=f"{home}:save_circuit",
-        )
+        ),
+        Format(
+            "scores",
+            f"{home}:read",
+            summary="Every score by name, as JSON",
+            suffixes=("_scores.json",),
+            writer=f"{home}:write_scores",
+        ),
     ]

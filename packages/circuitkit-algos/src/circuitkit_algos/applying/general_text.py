@@ -1,10 +1,13 @@
 """Text that has nothing to do with the task: ours, the model's own, or the user's."""
 
 import inspect
+import itertools
 import math
+import random
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,7 +17,8 @@ from circuitkit import Example, Experiment, InputError, Job, Model, Monitor, Rea
 
 PASSAGE_TOKENS = 128
 HELD_OUT_PASSAGES = 16
-SAMPLED_TOGETHER = 80
+SAMPLED_TOGETHER = {"cpu": 128, "cuda": 256, "mps": 128}
+OPENING_TOKENS = 6
 MOST_OF_ONE_TOKEN = 0.15
 """No token is nearly this common in prose. In distilgpt2's samples, line breaks are over half."""
 TEXT_TO_FIT = Path(__file__).with_name("text_to_fit.txt")
@@ -32,17 +36,27 @@ def start_of(model: Model) -> Passage:
     return () if bos is None else (bos,)
 
 
+def _openings(model: Model, seed: int) -> Iterator[Passage]:
+    """The first tokens of our prose's sentences. Given nothing, a model writes lists and code."""
+    sentences = re.split(r"(?<=[.?!])\s+", TEXT_TO_FIT.read_text(encoding="utf-8"))
+    encoded = model.tokenizer(sentences, add_special_tokens=False)["input_ids"]
+    openings = [
+        (*start_of(model), *own[:OPENING_TOKENS]) for own in encoded if own[OPENING_TOKENS:]
+    ]
+    return itertools.cycle(random.Random(seed).sample(openings, len(openings)))
+
+
 def sample_passages(
     model: Model, count: int, length: int, seed: int, monitor: Monitor, deadline: float = math.inf
 ) -> list[Passage]:
     """Sample the model's own text, and begin no more of it once the `deadline` has passed."""
     banned, draws = list(model.tokenizer.all_special_ids), torch.Generator().manual_seed(seed)
     passages: list[Passage] = []
-    retries = 3
+    openings, retries = _openings(model, seed), 3
     while len(passages) < count and time.monotonic() < deadline:
         monitor.progress("Writing text", len(passages) / count)
-        rows = min(SAMPLED_TOGETHER, count - len(passages))
-        written = _sample(model, rows, length, draws, banned)
+        rows = min(SAMPLED_TOGETHER[model.device.type], count - len(passages))
+        written = _sample(model, list(itertools.islice(openings, rows)), length, draws, banned)
         tokens = Counter(token for passage in written for token in passage[2:])
         token, uses = tokens.most_common(1)[0]
         if retries and uses > MOST_OF_ONE_TOKEN * tokens.total():  # write again without it
@@ -55,14 +69,16 @@ def sample_passages(
 
 @torch.no_grad()
 def _sample(
-    model: Model, rows: int, length: int, draws: torch.Generator, banned: Sequence[int]
+    model: Model,
+    openings: list[Passage],
+    length: int,
+    draws: torch.Generator,
+    banned: Sequence[int],
 ) -> list[Passage]:
-    # After a lone BOS, a chat model writes only turns of dialogue.
-    start = (*start_of(model), *model.tokenizer.encode("\n", add_special_tokens=False)[-1:])
     banned = [token for token in banned if token < model.unembedding.vocabulary]
     renamed = "cache" in inspect.signature(type(model.stock).forward).parameters
     cache_key = "cache" if renamed else "past_key_values"  # within transformers 5
-    tokens = torch.tensor([start] * rows, device=model.device)
+    tokens, rows = torch.tensor(openings, device=model.device), len(openings)
     # A cache that grows would be copied whole for every token, but recurrences need theirs.
     step, cache = tokens, {}
     with model.unpacked() as twin:

@@ -30,7 +30,7 @@ class Distance:
     """The mean distance of each mask's logits from the whole model's."""
 
     def __init__(self, experiment: Experiment, kind: str) -> None:
-        runs = experiment.every(lambda batch: (batch, batch.readout(batch.clean.hidden).logits()))
+        runs = experiment.share(lambda batch: (batch, batch.readout(batch.clean.hidden).logits()))
         self.experiment, self.runs, self.kind = experiment, [run for _, run in runs], kind
 
     def _distances(self, logits: Tensor, wanted: Tensor) -> Tensor:
@@ -50,7 +50,8 @@ class Distance:
             self.experiment.patiently(partial(self._on, batch, wanted, masks), batch)
             for batch, wanted in self.runs
         ]
-        return torch.cat(parts, 1).mean(1).tolist()
+        reads = sum(len(example.targets) for example in self.experiment.examples)
+        return (self.experiment.joined(torch.cat(parts, 1).sum(1).cpu()) / reads).tolist()
 
 
 @attrs.define
@@ -92,7 +93,7 @@ def acdc(experiment: Experiment, options: Acdc) -> Scores:
         (torch.ones(graph.size, dtype=torch.bool), torch.full((graph.size,), -torch.inf))
         for _ in thresholds
     ]
-    searches = [Search(*state) for state in experiment.checkpoint.load(fresh)]
+    searches = [Search(*state) for state in experiment.checkpoint.load_in_step(fresh)]
     for number, (search, threshold) in enumerate(zip(searches, thresholds, strict=True)):
         for destination, edges in order[search.destinations_done :]:
             # No edge into a node with no path to the logits can change them.
@@ -104,7 +105,8 @@ def acdc(experiment: Experiment, options: Acdc) -> Scores:
             else:
                 search.kept[edges] = False
             search.destinations_done += 1
-            experiment.checkpoint.save([attrs.astuple(each, recurse=False) for each in searches])
+            states = [attrs.astuple(each, recurse=False) for each in searches]
+            experiment.checkpoint.save_in_step(states)
             experiment.monitor.progress(
                 "Scoring", (number + search.destinations_done / len(order)) / len(searches)
             )

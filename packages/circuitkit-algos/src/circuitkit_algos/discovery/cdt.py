@@ -11,11 +11,13 @@ is the plain run, and each other copy is one source's β, so γ is always their 
 
 from collections.abc import Callable
 
+import attrs
 import torch
 from torch import Tensor
 
 from circuitkit import Batch, Experiment, Model, Nodes, Norm, Overrides
 from circuitkit.graph.nodes import INPUT_SITE, entering_site, layer_of
+from circuitkit.models.kernels.attention import Attention
 from circuitkit_algos.options import Cdt
 
 TARGETS = 2
@@ -59,6 +61,20 @@ class Decomposition(Overrides):
     def gate(self, product: Tensor, activated: Tensor, linear: Tensor) -> Tensor:
         """Share the product equally between its two factors' parts."""
         return (activated * linear[:1] + activated[:1] * linear) / 2
+
+    def attention(self, attention: Attention) -> Tensor:
+        """No source differs at a shared start, so the parts have no keys or values there."""
+        plan = attention.plan
+        if attention.layer not in plan.past:
+            return attention.fused()
+        empty = {attention.layer: tuple(map(torch.zeros_like, plan.past[attention.layer]))}
+        plans = {slice(1): plan, slice(1, None): attrs.evolve(plan, past=empty)}
+        q, k, v = attention.query, attention.key, attention.value
+        parts = (
+            attrs.evolve(attention, query=q[copies], key=k[copies], value=v[copies], plan=own)
+            for copies, own in plans.items()
+        )
+        return torch.cat([part.fused() for part in parts])
 
     def block(self, stream: Tensor) -> Tensor:
         """Stabilise the parts as they leave a block."""
@@ -165,7 +181,7 @@ def cdt(experiment: Experiment, options: Cdt) -> Tensor:
     if reference == "patching" and not experiment.paired:
         reference = "mean-positional"
         experiment.monitor.note("With no corrupted prompts, cdt's reference is mean-positional.")
-    experiment = experiment.but(intervention=reference, everywhere=True)
+    experiment = experiment.but(intervention=reference, everywhere=True, skips_starts=True)
     table = experiment.mean(_follow_all)
     scores, found = _search(table[:, 0], table[:, 1:], experiment.graph.nodes)
     return scores + _without_harmful(experiment.but(reuse=True), found)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from circuitkit import Batch, Experiment, Point
+from circuitkit_algos.discovery.path import Path
 from circuitkit_algos.options import Integration
 
 
@@ -18,8 +19,8 @@ def eap(experiment: Experiment, options: object) -> Tensor:
 
 def eap_ig(experiment: Experiment, options: Integration) -> Tensor:
     """Averages the gradient along the line from the corrupted embedding to the clean one."""
-    path = [Point(alpha) for alpha in options.alphas]
-    return experiment.mean(lambda batch: batch.attribution(path))
+    path = Path(experiment, options)
+    return experiment.mean(lambda batch: batch.attribution(path.points(batch)))
 
 
 def eap_clean_corrupted(experiment: Experiment, options: object) -> Tensor:
@@ -31,13 +32,12 @@ def eap_ig_activations(experiment: Experiment, options: Integration) -> Tensor:
     """Move each site from its ablated to its clean value, and score it on its own path."""
     graph = experiment.graph
     site_of = graph.nodes.site[graph.node_of].to(experiment.model.device)
-    sites = int(site_of.max()) + 1
+    sites, path = int(site_of.max()) + 1, Path(experiment, options)
 
     def total(batch: Batch) -> Tensor:
         scores = torch.zeros_like(site_of, dtype=torch.float)
         for site in batch.steps(range(sites)):
-            path = [Point(alpha, site) for alpha in options.alphas]
-            scores += batch.attribution(path) * (site_of == site)
+            scores += batch.attribution(path.points(batch, site)) * (site_of == site)
         return scores
 
     return experiment.mean(total)

@@ -14,9 +14,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Circuit, Example, Experiment, Point, Provenance, Target, divergence
+from circuitkit import Batch, Circuit, Example, Experiment, Provenance, Target, divergence
 from circuitkit.graph.selectors import floor_fraction
-from circuitkit_algos.discovery.soft_top_k import soft_top_k, train
+from circuitkit_algos.discovery.path import Path
+from circuitkit_algos.discovery.soft_top_k import Loss, soft_top_k, train
 from circuitkit_algos.discovery.swaps import Swaps
 from circuitkit_algos.faithful import smallest_size
 from circuitkit_algos.options import Faithful, Integration, MaskSearch
@@ -69,8 +70,10 @@ def judged_sizes(count: int) -> tuple[Tensor, Tensor]:
 
 def _start(experiment: Experiment, faithful: bool) -> Circuit:
     """Log-odds of rank, so that a budget's soft edge spans a like share of it at any size."""
-    alphas = Integration().alphas if experiment.intervention == "patching" else [0.5]
-    scores = experiment.total(lambda b: b.attribution([Point(a) for a in alphas]), "Starting")
+    path = Path(
+        experiment, Integration(ig_steps=None if experiment.intervention == "patching" else 1)
+    )
+    scores = experiment.total(lambda batch: batch.attribution(path.points(batch)), "Starting")
     ranks = (abs(scores) if faithful else scores).argsort(descending=True).argsort()
     values = -((ranks + 0.5) / len(ranks)).logit()
     return Circuit(
@@ -140,10 +143,14 @@ class _RowLoss:
         squares = (batch.metric(hidden) - batch.metric(clean)).square()
         return torch.cat([squares, batch.targets.per_example(divergence(wanted, found))])
 
-    def __call__(self, batch: Batch, masks: Tensor) -> Tensor:
+    def terms(self, batch: Batch, masks: Tensor) -> Tensor:
+        """Return a batch's [2, example] errors under its masks."""
         masks = masks * (masks > NEGLIGIBLE)
-        errors = self._errors(batch, batch.masked(masks, trains=True), batch.clean.hidden)
-        row_error, distance = (errors.mean(1) / self._of_empty).clamp_min(1e-12).sqrt()
+        return self._errors(batch, batch.masked(masks, trains=True), batch.clean.hidden)
+
+    def of_means(self, errors: Tensor) -> Tensor:
+        """Return the loss from the two errors' means."""
+        row_error, distance = (errors / self._of_empty).clamp_min(1e-12).sqrt()
         return row_error + DIVERGENCE_WEIGHT * distance
 
 
@@ -161,24 +168,27 @@ def _train(
     lowest, highest = (
         start.completed(mask).to(device).float() for mask in (~start.mask, start.mask)
     )
-    row_loss = _RowLoss(experiment)
+    row_loss = _RowLoss(experiment) if options.objective == "faithful" else None
 
-    def loss(batch: Batch, step: int, draws: torch.Generator) -> Tensor:
+    def loss(step: int, rows: int, draws: torch.Generator) -> Loss:
         stage, done = schedule[step]
         recipe, (hot, cold) = stage.recipe, stage.recipe.temperatures
         rate = options.learning_rate or recipe.learning_rate
         optimizer.param_groups[0]["lr"] = rate * min(1, 3 * (1 - done))
-        chances = stage.weights**recipe.weight_power
-        drawn = chances.multinomial(len(batch.examples), True, generator=draws)
-        distinct, of_example = drawn.unique(return_inverse=True)
-        masks = soft_top_k(scores, stage.sizes[distinct].to(device), hot * (cold / hot) ** done)
-        masks = masks.clamp(lowest, highest)
-        masks = (masks if len(distinct) == 1 else masks[of_example])[None]
-        if stage.by_row:
-            return row_loss(batch, masks)
-        if options.objective == "performance":
-            return -batch.measure(masks).mean()
-        return (batch.measure(masks) - batch.metric(batch.clean.hidden)).abs().mean() / row_loss.gap
+        drawn = (stage.weights**recipe.weight_power).multinomial(rows, True, generator=draws)
+
+        def terms(batch: Batch, own: slice) -> Tensor:
+            distinct, of_example = drawn[own].unique(return_inverse=True)
+            masks = soft_top_k(scores, stage.sizes[distinct].to(device), hot * (cold / hot) ** done)
+            masks = masks.clamp(lowest, highest)
+            masks = (masks if len(distinct) == 1 else masks[of_example])[None]
+            if row_loss is None:
+                return -batch.measure(masks)
+            if stage.by_row:
+                return row_loss.terms(batch, masks)
+            return (batch.measure(masks) - batch.metric(batch.clean.hidden)).abs() / row_loss.gap
+
+        return Loss(terms, row_loss.of_means) if row_loss and stage.by_row else Loss(terms)
 
     if stages[-1].by_row:
         experiment = _with_mirror_images(experiment)

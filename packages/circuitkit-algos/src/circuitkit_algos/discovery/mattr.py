@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from circuitkit import Batch, Experiment
-from circuitkit_algos.discovery.soft_top_k import soft_top_k, train
+from circuitkit import Experiment
+from circuitkit_algos.discovery.soft_top_k import Loss, soft_top_k, train
 from circuitkit_algos.options import Mattr
 
 
@@ -14,10 +14,12 @@ def mattr(experiment: Experiment, options: Mattr) -> Tensor:
     steps = options.steps or (500 if experiment.level == "node" else 5000)
     scores = torch.zeros(size, device=device, requires_grad=True)
 
-    def loss(batch: Batch, step: int, draws: torch.Generator) -> Tensor:
+    def loss(step: int, rows: int, draws: torch.Generator) -> Loss:
         chance = torch.rand(1, generator=draws).to(device)
         budget = size**chance if options.budgets == "log-uniform" else 1 + chance * (size - 1)
-        return -batch.measure(soft_top_k(scores, budget, options.temperature)).mean()
+        return Loss(
+            lambda batch, _: -batch.measure(soft_top_k(scores, budget, options.temperature))
+        )
 
     optimizer = torch.optim.Adam([scores], options.learning_rate)
     learned = train(experiment, scores, optimizer, loss, options.pairs_per_step, steps)

@@ -16,6 +16,7 @@ import transformers
 from circuitkit import Example, Experiment, InputError, Job, Model, Outcome, Readout, Shape
 from circuitkit.engine.checks import check_length
 from circuitkit.errors import first_line, is_out_of_memory
+from circuitkit.models.kernels.products import is_native
 from circuitkit.models.sources.quantized import dequantized
 from circuitkit.storage.files import read_json
 from circuitkit_algos.export.card import model_card
@@ -24,7 +25,7 @@ from circuitkit_algos.export.shrink import Shrunk
 
 TOLERANCE = 1e-3
 """The reloaded logits may differ by this share of the largest, from summing in another order."""
-TIMED_SHAPE = (4, 128)
+TIMED_SHAPE, EMULATED_SHAPE = (4, 128), (1, 32)
 SENTENCEPIECE = "tokenizer.model"
 NOT_PACKED = (
     "{} of the {} rounded layers are written in full, and are no smaller. Only plain nn.Linear "
@@ -44,10 +45,11 @@ def _logits(model: Model, examples: Sequence[Example]) -> torch.Tensor:
 @torch.no_grad()
 def _tokens_per_second(models: Sequence[Model]) -> list[float]:
     """Each stock model's best of three forward passes, taken in turns."""
-    first, rows = models[0], TIMED_SHAPE[0]
+    first = models[0]
+    rows, length = TIMED_SHAPE if is_native(first.stock.dtype, first.device) else EMULATED_SHAPE
     draws = torch.Generator().manual_seed(0)
     tokens = torch.randint(
-        first.unembedding.vocabulary, (rows, min(TIMED_SHAPE[1], first.context)), generator=draws
+        first.unembedding.vocabulary, (rows, min(length, first.context)), generator=draws
     )
     stocks: list[Any] = []
     for model in models:
@@ -182,6 +184,8 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
         stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         measures["Bytes of weights"] = [measures["Bytes of weights"][0], stored]
         lines["Speed"] = "not measured, as it depends on the runtime's kernels for packed weights"
+    elif not shrunk.changes:
+        lines["Speed"] = "not measured, as it has the same products"
     else:
         try:
             speeds = _tokens_per_second([job.original, reloaded])

@@ -5,10 +5,11 @@
 2. A head's gradient in the stream is J_normᵀ Wᵀ g, and J_norm is a scale minus a rank-one term.
    So `add` sums the scaled g over the points in the head's small space, and keeps only the
    rank-one term for each point.
-3. `multiply` takes that sum back through W once, and multiplies it by every earlier source's Δ.
+3. `multiply` takes that sum back through W once, and multiplies it and those terms by every earlier
+   source's Δ.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from circuitkit import Block, GradientSum, Model
 from circuitkit.engine.attribution.units import over_tokens
 from circuitkit.graph.nodes import heads_site
-from circuitkit.models.kernels.products import products_by_group
+from circuitkit.models.kernels.products import batched_product, products_by_group
 from circuitkit.models.parts.mixer import Mixer
 from circuitkit.models.parts.norm import NoNorm
 from circuitkit.models.parts.sites import Site, Value
@@ -27,6 +28,10 @@ from circuitkit_algos.levels.wiring import EdgeGraph, group_of, heads_group
 
 POINTS_HELD = 8
 """Rank-one terms kept before multiplying, which bounds memory at any number of steps."""
+GROUPS_TOGETHER = {"cpu": 2, "cuda": 16, "mps": 8}
+"""Groups of destinations in one product, which reads the sources once for them all."""
+PART_FLOATS = 2**31
+"""On an accelerator, the most of the sources' changes that are held at once."""
 LOGITS = -1
 """The group of the logits, which is the last."""
 
@@ -41,9 +46,11 @@ def by_site(sites: Sequence[Site], sources: Tensor) -> tuple[Tensor, ...]:
     return sources.split([site.nodes for site in sites])
 
 
-def source_outputs(sites: Sequence[Site], values: Values) -> Tensor:
+def source_outputs(
+    sites: Sequence[Site], values: Values, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """Return what each node adds to the stream or to a post-norm, as [source, token, d_model]."""
-    sources = values[0].new_empty(sum(site.nodes for site in sites), *values[0].shape)
+    sources = values[0].new_empty(sum(site.nodes for site in sites), *values[0].shape, dtype=dtype)
     for site, own in zip(sites, by_site(sites, sources), strict=True):
         site.by_node(values[site.number], out=own)
         if site.scale != 1 and not site.post_norm:
@@ -123,13 +130,20 @@ class _HeadGradients:
     along: list[Tensor] = attrs.Factory(list)
     """[token, destination] How much of x̂ to take off at each point."""
 
-    def in_stream(self, tokens: slice) -> Tensor:
-        """Return the [token, destination, d_model] gradients at the destinations."""
-        gradients = products_by_group(self.scaled[tokens], self.mixer.destination_weights())
-        if self.units:
-            along, units = ([part[tokens] for part in parts] for parts in (self.along, self.units))
-            gradients.baddbmm_(torch.stack(along, 2), torch.stack(units, 1), alpha=-1)
-        return gradients
+    def write_rows(self, tokens: slice, out: Tensor) -> None:
+        """Fill [destination + point, token, d_model] with Wᵀ Σ g / σ, and then with each x̂."""
+        weights = self.mixer.destination_weights(out.dtype)
+        products_by_group(self.scaled[tokens].to(out.dtype), weights, out[: len(weights)])
+        for row, unit in zip(out[len(weights) :], self.units, strict=True):
+            row.copy_(unit[tokens])
+
+    def scores(self, tokens: slice, products: Tensor) -> Tensor:
+        """Turn those rows' [token, row, source] products into [token, destination, source]."""
+        scores, with_units = products.split([self.scaled.shape[1], len(self.units)], 1)
+        if not self.units:
+            return scores
+        along = torch.stack([part[tokens] for part in self.along], 2)
+        return torch.baddbmm(scores, along, with_units, alpha=-1)
 
 
 class EdgeGradients(GradientSum):
@@ -137,6 +151,7 @@ class EdgeGradients(GradientSum):
 
     def __init__(self, graph: EdgeGraph, model: Model, frozen_norms: bool) -> None:
         self.graph, self.sites, self.frozen_norms = graph, model.sites(), frozen_norms
+        self.dtype = model.inner_dtype
         self.heads: dict[int, _HeadGradients] = {}
         self.streams: dict[int, Tensor] = {}
         self.sums: dict[int, Tensor] = {}
@@ -176,32 +191,50 @@ class EdgeGradients(GradientSum):
 
     def _sources(self, delta: Values, tokens: slice) -> Tensor:
         """[source, token, d_model] Each source's change as its readers get it."""
-        sources = source_outputs(self.sites, [change[tokens] for change in delta])
+        sources = source_outputs(self.sites, [change[tokens] for change in delta], self.dtype)
         for site, own in zip(self.sites, by_site(self.sites, sources), strict=True):
             if self.first_layer and site.number < heads_site(self.first_layer):
                 own.zero_()
             elif site.post_norm:
                 summed = self.sums[site.number][tokens]
-                own[:] = site.scaled(site.post_norm.push(own, summed, self.frozen_norms))
+                own[:] = site.scaled(site.post_norm.push(own.float(), summed, self.frozen_norms))
         return sources
 
-    def _scores(self, delta: Values, tokens: slice, groups: Groups | None) -> Tensor:
-        sources, scores = self._sources(delta, tokens), []
-        for number, group in list(enumerate(self.graph.groups))[heads_group(self.first_layer) :]:
-            if not group.destinations:
-                continue
+    def _rows_of(self, group: int) -> int:
+        heads = self.heads.get(group)
+        return self.graph.groups[group].destinations + (len(heads.units) if heads else 0)
+
+    def _scores_of(self, band: Sequence[int], sources: Tensor, tokens: slice) -> Iterator[Tensor]:
+        """Yield the [token, edge] scores of each of some neighbouring groups."""
+        counts = list(map(self._rows_of, band))
+        rows = sources.new_empty(sum(counts), *sources.shape[1:])
+        for number, own in zip(band, rows.split(counts), strict=True):
             if number in self.heads:
-                gradients = self.heads[number].in_stream(tokens)
+                self.heads[number].write_rows(tokens, own)
             else:
-                gradients = self.streams.get(number, self.streams[LOGITS])[tokens, None]
-            products = torch.bmm(gradients, sources[: group.sources].permute(1, 2, 0))
-            scores.append(over_tokens(products.flatten(1), groups, tokens))
-        return torch.cat(scores, -1)
+                own.copy_(self.streams.get(number, self.streams[LOGITS])[tokens])
+        read = sources[: self.graph.groups[band[-1]].sources]
+        products = batched_product(rows.transpose(0, 1), read.permute(1, 2, 0))
+        for number, own in zip(band, products.split(counts, 1), strict=True):
+            own = own[..., : self.graph.groups[number].sources]
+            yield (self.heads[number].scores(tokens, own) if number in self.heads else own).flatten(
+                1
+            )
+
+    def _scores(self, delta: Values, tokens: slice, groups: Groups | None) -> Tensor:
+        sources, numbered = self._sources(delta, tokens), list(enumerate(self.graph.groups))
+        live = [n for n, group in numbered[heads_group(self.first_layer) :] if group.destinations]
+        bands = (live[band] for band in slices(len(live), GROUPS_TOGETHER[sources.device.type]))
+        scores = (own for band in bands for own in self._scores_of(band, sources, tokens))
+        return torch.cat([over_tokens(own, groups, tokens) for own in scores], -1)
 
     def multiply(self, delta: Values, groups: Groups | None) -> Tensor:
         """Return the edges' scores. A CPU takes a few tokens at a time, to stay in its cache."""
         tokens, d_model = delta[0].shape
         # Wider weights cost more to read for each part, and so need larger parts.
-        parts = slices(tokens, d_model // 12 if delta[0].is_cpu else tokens)
-        scores = sum((self._scores(delta, part, groups) for part in parts), delta[0].new_zeros(()))
+        size = (
+            d_model // 12 if delta[0].is_cpu else PART_FLOATS // (len(self.graph.nodes) * d_model)
+        )
+        parts = (self._scores(delta, part, groups) for part in slices(tokens, size))
+        scores = sum(parts, delta[0].new_zeros(()))
         return torch.nn.functional.pad(scores, (self.graph.size - scores.shape[-1], 0))

@@ -10,12 +10,15 @@ from circuitkit import Estimate, Evaluation, Finding, Monitor
 from circuitkit.config.conversion import to_plain
 from circuitkit.config.selection import Selection
 from circuitkit.data.sample import AllRowsSeen
+from circuitkit.workflow.evaluation import MARGIN, within
 from circuitkit.workflow.plans.tasks import UNNAMED
 from circuitkit.workflow.selection import select_on_rows
 from circuitkit_algos.faithful import FALLING_BACK
 from circuitkit_algos.options import Curve
 
 FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+CMD_MARGIN = 0.005
+"""The most that one size's interval adds to CMD's."""
 MEMBERS_LISTED = 10_000
 
 
@@ -24,10 +27,18 @@ def area(values: Tensor) -> Tensor:
     return torch.trapezoid(values, values.new_tensor(FRACTIONS), dim=0)
 
 
-def ranking_curve(evaluation: Evaluation, scores: Tensor) -> tuple[Tensor, list[int]]:
-    """Return [size, 1 + resample] faithfulness, and each size once its dead ends are gone."""
+def ranking_curve(
+    evaluation: Evaluation, scores: Tensor, for_cmd: bool = False
+) -> tuple[Tensor, dict[str, list[int]]]:
+    """Return [size, 1 + resample] faithfulness, and for each size its `kept` count and its `rows`.
+
+    CMD is small, and noise only adds to it. So for it, the sizes that weigh most get more rows.
+    """
+    weights = area(torch.eye(len(FRACTIONS)))
+    margins = (CMD_MARGIN / weights).clamp(max=MARGIN) if for_cmd else MARGIN
     masks = evaluation.top(scores, [evaluation.size_at(fraction) for fraction in FRACTIONS])
-    return evaluation.faithfulness(masks), (masks & evaluation.scored).sum(1).tolist()
+    values, rows = evaluation.rough_faithfulness(masks, is_open=lambda own: ~within(own, margins))
+    return values, {"kept": (masks & evaluation.scored).sum(1).tolist(), "rows": rows.tolist()}
 
 
 def cpr_and_cmd(signed: Tensor, absolute: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,8 +105,8 @@ def curve(evaluation: Evaluation, options: Curve) -> Finding:
     details: dict[str, Any] = {"fractions": FRACTIONS, "sizes": sizes, "random": None}
     curves = {}
     for name, ranking in rankings.items():
-        curves[name], kept = ranking_curve(evaluation, ranking)
-        details[name] = _described(map(Estimate.of, curves[name])) | {"kept": kept}
+        curves[name], counts = ranking_curve(evaluation, ranking, for_cmd=name == "absolute")
+        details[name] = _described(map(Estimate.of, curves[name])) | counts
     cpr, cmd = map(Estimate.of, cpr_and_cmd(curves["signed"], curves["absolute"]))
     lines = {
         "Area under the curve (CPR)": (

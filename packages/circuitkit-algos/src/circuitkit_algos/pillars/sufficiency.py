@@ -52,7 +52,7 @@ def ablation(evaluation: Evaluation, options: Ablation) -> Finding:
     between that and the clean run, so the empty circuit's score is given too.
     """
     name, masks = options.eval_intervention, torch.stack([evaluation.mask, ~evaluation.selectable])
-    score, empty = map(Estimate.of, evaluation.faithfulness(masks, name))
+    score, empty = map(Estimate.of, evaluation.rough_faithfulness(masks, name)[0])
     line = f"{score}; with an empty circuit, {empty.value:z.3f}"
     meaning = "A harsher test: the rest is wiped out, not swapped. Nearer 1 is better."
     # With pairs, `patching` gives these.
@@ -66,7 +66,7 @@ def ablation(evaluation: Evaluation, options: Ablation) -> Finding:
 def necessity(evaluation: Evaluation, options: object) -> Finding:
     """Removing enough of anything breaks a model, so random circuits are removed too."""
     random = map(evaluation.same_size, evaluation.random_scores(NECESSITY_CONTROLS))
-    left = evaluation.faithfulness(
+    left, _ = evaluation.rough_faithfulness(
         ~(torch.stack([evaluation.mask, *random]) & evaluation.selectable)
     )
     own, control = Estimate.of(left[0]), Estimate.over_draws(left[1:])

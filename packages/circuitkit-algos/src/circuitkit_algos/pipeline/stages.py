@@ -110,6 +110,7 @@ class Pipeline:
         """What each application did, and then the export."""
         self.written: list[Path] = []
         self._loaded: Workbench | None = None
+        self._is_lent = self._stock is not None
         self._model_state: tuple[Any, ...] = ()
         self._circuit: Circuit | None = None
         self._explanation: Explanation | None = None
@@ -219,14 +220,15 @@ class Pipeline:
     @property
     def model(self) -> Any:
         """The transformers model as it was loaded."""
-        return self._bench.model.given
+        return self._lend().model.given
 
     @property
     def engine(self) -> Model:
         """The model as the applications so far left it, ready for an `Experiment`."""
+        model = self._lend().model
         if self._changed is None:
-            self._bench.model.reset()
-        return self._changed or self._bench.model
+            model.reset()
+        return self._changed or model
 
     @property
     def pruned_model(self) -> Any:
@@ -366,15 +368,22 @@ class Pipeline:
         """Loaded when first needed, and anew if the user has edited the model since."""
         if self._loaded is None:
             self._loaded = Workbench(self._config, self.monitor, self._stock, self._tokenizer)
-        elif (model := self._loaded.model).state() != self._model_state:
+        elif self._is_lent and (model := self._loaded.model).state() != self._model_state:
             config = attrs.evolve(self._config, adapter=None)  # the given model has it
             self._loaded = Workbench(config, self.monitor, model.given, model.tokenizer)
             self._explanation = None
             self._drop_what_the_edit_reached()
         else:
             return self._loaded
-        self._model_state = self._loaded.model.state()
+        self._model_state = self._loaded.model.state() if self._is_lent else ()
         return self._loaded
+
+    def _lend(self) -> Workbench:
+        """From now on the user can edit the weights, so each stage has to look at them."""
+        bench = self._bench
+        if not self._is_lent:
+            self._is_lent, self._model_state = True, bench.model.state()
+        return bench
 
     def _drop_what_the_edit_reached(self) -> None:
         """A changed model shares weights with the original, and so an edit to those in place."""

@@ -28,7 +28,9 @@ from circuitkit_cli.flags import (
     help="Ours, MIB's, the other CircuitKit's, or a file of names.",
 )
 @model_flags
-@click.option("-n", "--num-examples", metavar="N", help="Rows to use. Default: 256.")
+@click.option(
+    "-n", "--num-examples", metavar="N", help="Rows to use. Default: as many as settle each figure."
+)
 @click.option(
     "--pillars", metavar="A,B", help="See `circuitkit plugins`, or `all`. Default: the quick ones."
 )

@@ -126,7 +126,8 @@ class EvaluateSection:
     metric: str | None = attrs.field(
         default=None, validator=attrs.validators.optional(is_offered(Metric))
     )
-    n_examples: int = attrs.field(default=256, validator=at_least(1))
+    n_examples: int | None = attrs.field(default=None, validator=at_least(1))
+    """By default up to 256, of which each figure takes as many as settle it."""
     batch_size: int | None = attrs.field(default=None, validator=at_least(1))
     seed: int = attrs.field(default=0, validator=at_least(0))
     allow_other_weights: bool = False

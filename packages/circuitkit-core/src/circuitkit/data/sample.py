@@ -87,7 +87,7 @@ class Misreading:
 
 @attrs.frozen
 class Sample:
-    """The rows in use, in the data's own order, and their tokens."""
+    """The rows in use and their tokens. They are drawn in the data's own order."""
 
     rows: list[Row]
     examples: list[Example]
@@ -119,6 +119,13 @@ class Sample:
         rows = list(itertools.compress(self.rows, chosen))
         examples = list(itertools.compress(self.examples, chosen))
         return attrs.evolve(self, rows=rows, examples=examples)
+
+    def at(self, indices: Sequence[int]) -> "Sample":
+        """Return these rows in this order. `unchosen` stays whole, if anything was chosen."""
+        examples = [self.examples[index] for index in indices]
+        unchosen = examples if self.unchosen == self.examples else self.unchosen
+        rows = [self.rows[index] for index in indices]
+        return attrs.evolve(self, rows=rows, examples=examples, unchosen=unchosen)
 
     def shown(self, count: int = 5) -> list[dict[str, Any]]:
         """Return the first rows as the model sees them, with the span that differs."""

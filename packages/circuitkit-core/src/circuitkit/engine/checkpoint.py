@@ -12,3 +12,10 @@ class Checkpoint:
 
     def save(self, state: Any) -> None:
         """Offer the present state. Call it often: it is written only now and then."""
+
+    def load_in_step(self, fresh: Any) -> Any:
+        """Do as `load`, for processes that wait for each other at every step."""
+        return fresh
+
+    def save_in_step(self, state: Any) -> None:
+        """Do as `save`, so that every process's state is of the same step."""

@@ -45,6 +45,8 @@ class Experiment:
     seed: int = 0
     everywhere: bool = False
     """Compute every position of every layer, for methods that read more than the answer."""
+    skips_starts: bool = attrs.field(default=False, kw_only=True)
+    """Under `everywhere`, still leave out the starts that patching cannot change."""
     reuse: bool = False
     """Hold on to the first few batches' runs, for code that goes over the examples many times."""
     selection: Selection = attrs.field(factory=Selection, kw_only=True)
@@ -93,7 +95,7 @@ class Experiment:
     @cached_property
     def starts(self) -> list[int]:
         """For each example, how many first tokens no intervention can change."""
-        skips = self.intervention == "patching" and not self.everywhere
+        skips = self.intervention == "patching" and (self.skips_starts or not self.everywhere)
         skips &= self.model.arrangement != "plain"
         return [example.shared_start if skips else 0 for example in self.examples]
 
@@ -152,6 +154,12 @@ class Experiment:
     def _is_shared_out(self) -> bool:
         return len(self.examples) >= processes().count
 
+    @property
+    def own_rows(self) -> list[int]:
+        """This process's share of the examples, by index."""
+        shared = processes()
+        return self._order[shared.rank :: shared.count] if self._is_shared_out else self._order
+
     def every[T](
         self, work: Callable[[Batch], T], stage: str | None = None
     ) -> Iterator[tuple[list[int], T]]:
@@ -162,10 +170,8 @@ class Experiment:
         self, work: Callable[[Batch], T], stage: str | None = None, skip: Collection[int] = ()
     ) -> Iterator[tuple[list[int], T]]:
         """Yield (indices, result) for this process's share of the examples, to be `joined`."""
-        shared = processes()
-        own = self._order[shared.rank :: shared.count] if self._is_shared_out else self._order
-        due = [index for index in own if index not in skip]
-        return self._batcher.results(work, due, stage, len(own))
+        due = [index for index in self.own_rows if index not in skip]
+        return self._batcher.results(work, due, stage, len(self.own_rows))
 
     def joined(self, sums: Tensor) -> Tensor:
         """Turn sums over this process's examples into sums over all of them."""

@@ -20,7 +20,7 @@ from circuitkit.models.arrangement import Arrangement, seat_attention, thin_out
 from circuitkit.models.kernels.attention import IMPLEMENTATION, AttentionPlan, CurrentPass
 from circuitkit.models.kernels.experts import Experts
 from circuitkit.models.kernels.memory import MemoryPressure, free_bytes
-from circuitkit.models.kernels.products import Needed, Projection, Weight
+from circuitkit.models.kernels.products import Needed, Projection, Weight, narrows
 from circuitkit.models.kernels.recomputing import MlpForward
 from circuitkit.models.overrides import Overrides, changes, changes_rules, overriding
 from circuitkit.models.own_forward import configs_of, whole_attention
@@ -30,7 +30,7 @@ from circuitkit.models.parts.norm import Norm
 from circuitkit.models.parts.sites import Site
 from circuitkit.models.parts.sublayer import Modules
 from circuitkit.models.parts.unembedding import Unembedding
-from circuitkit.models.twin import Copies, is_spread, make_twin, place_of
+from circuitkit.models.twin import Copies, attachments, is_norm, is_spread, make_twin, place_of
 from circuitkit.models.walk import Route, Values, Walk
 from circuitkit.plugins.offers import Family
 
@@ -93,8 +93,10 @@ class Model:
         for block in self.blocks:
             seat_attention(block, self._current)
         self._projections = self._large_products()
+        self._inner = [] if attachments(stock) else self._inner_products()
         self._own_attention = [(c, whole_attention(c)) for c in configs_of(self.twin)]
         self._thinning = contextlib.ExitStack()
+        self._fuse_norms()
         self.arrange("packed")
 
         self.lacks: dict[Ability, str] = {}
@@ -116,6 +118,17 @@ class Model:
                     mlp.forward = MlpForward(mlp, out)
                     forwards.append(mlp.forward)
         return forwards
+
+    def _inner_products(self) -> list[Projection]:
+        """Those that only an activation with no weights, and an output projection, follow."""
+        mlps = (block.feed_forward for block in self.blocks[:-1] if block.feed_forward)
+        return [
+            projection
+            for mlp in mlps
+            if mlp.out and mlp.layout.activation and mlp.layout.ends_at_out
+            if not self.modules[mlp.layout.activation].state_dict()
+            for projection in mlp.projections
+        ]
 
     def _large_products(self) -> list[Projection]:
         """Those that run at the chosen precision. Rounding a router's would change its choice."""
@@ -152,6 +165,10 @@ class Model:
     def fingerprint(self) -> str:
         """A hash of every weight's leading bits, so the same in float32 and bfloat16."""
         return identity.fingerprint(self.stock)
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Say whether a circuit's stored fingerprint is of these weights."""
+        return identity.has_fingerprint(self.stock, self.fingerprint, stored)
 
     @cached_property
     def context(self) -> int:
@@ -191,7 +208,7 @@ class Model:
     def set_precision(
         self, precision: torch.dtype, frugal: bool = False, like: "Model | None" = None
     ) -> None:
-        """Choose the dtype of the blocks' large products. All else stays float32.
+        """Choose the dtype of the blocks' large products. The stream stays float32.
 
         Unless `frugal`, the weights are cast once and held, where they fit. A model that is `like`
         another takes that one's casts of the weights that they share, and casts its own only if
@@ -214,6 +231,23 @@ class Model:
         """Set the products' dtype without holding a copy of the weights."""
         for projection in self._projections:
             projection.ready = Weight.lazy(projection.source, precision)
+        self._narrow_the_rest(precision)
+
+    def _narrow_the_rest(self, precision: torch.dtype) -> None:
+        """On a GPU, attention and edges take the precision, and so does a head that came in it."""
+        dtype = precision if narrows(precision, self.device) else torch.float32
+        self._current.dtype, head = dtype, self.unembedding.projection
+        own = self.stock.get_output_embeddings()
+        is_native = dtype != torch.float32 and not is_spread(self.stock)
+        if is_native and type(own) is torch.nn.Linear and own.weight.dtype == dtype:
+            head.ready = Weight.lazy(self.weight_copies.of(own.weight, dtype), dtype)
+        else:
+            head.ready = Weight.lazy(head.source, torch.float32)
+
+    @property
+    def inner_dtype(self) -> torch.dtype:
+        """What attention and the edges' products run in."""
+        return self._current.dtype
 
     def reset(self) -> None:
         """Undo what an earlier job needed: a move to float32, or smaller passes."""
@@ -232,6 +266,7 @@ class Model:
         finally:
             for projection, weight in zip(self._projections, earlier, strict=True):
                 projection.ready = weight
+            self._narrow_the_rest(earlier[0].dtype)
 
     # Passes.
 
@@ -262,13 +297,17 @@ class Model:
         finally:
             self.arrange(arrangement)
 
-    def _set_modules(self, walk: Walk, needed: Needed | None, recompute: bool) -> None:
+    def _set_modules(
+        self, walk: Walk, needed: Needed | None, recompute: bool, is_private: bool = False
+    ) -> None:
         for mixer in filter(None, (block.mixer for block in self.blocks)):
             mixer.expect_kv_heads(mixer.heads if walk.ungroups_keys else mixer.kv_heads)
         for part in self.blocks[-1].positionwise:
             part.needed = needed
         for mlp in self._mlps:
             mlp.recompute = recompute
+        for projection in self._inner:
+            projection.is_inner = is_private and self.arrangement == "packed"
 
     def inputs(self, plan: AttentionPlan, copies: int = 1) -> dict[str, Any]:
         """Return the keywords for the model's forward, with the tokens repeated for each copy."""
@@ -284,9 +323,12 @@ class Model:
         plan: AttentionPlan,
         copies: int = 1,
         everywhere: bool = True,
-        recomputes_mlps: bool = False,
+        is_private: bool = False,
     ) -> Callable[[], None]:
-        """Return what sets the twin up for one pass. It is called as that pass begins."""
+        """Return what sets the twin up for one pass. It is called as that pass begins.
+
+        In a pass that `is_private`, nothing but the walk looks inside an MLP.
+        """
         needed = Needed(plan.packing.reads, len(plan.packing.tokens))
         is_whole = everywhere or self.arrangement == "plain"
         looked_up: list[Tensor] = []
@@ -294,7 +336,7 @@ class Model:
         def begin() -> None:
             self._current.plan, self._current.copies = plan, copies
             self._set_modules(
-                walk, None if is_whole else needed, plan.recompute and recomputes_mlps
+                walk, None if is_whole else needed, plan.recompute and is_private, is_private
             )
             self._entrance.outputs[:] = looked_up
 
@@ -324,7 +366,7 @@ class Model:
                 self.require("rules", "methods with rules of their own for norms and activations")
                 stack.enter_context(overriding(overrides, self.blocks, self.formula_norms()))
             # Overrides act inside an MLP, and are gone by the time of the backward pass.
-            self.prepare(walk, plan, copies, everywhere, recomputes_mlps=not overrides)()
+            self.prepare(walk, plan, copies, everywhere, is_private=not overrides)()
             stack.callback(self._forget_pass)
             with self.envoy.trace(**self.inputs(plan, copies)):
                 walk(self.route)
@@ -340,16 +382,29 @@ class Model:
         del self._current.plan
         self._entrance.outputs.clear()
 
+    def _has_formula(self, path: str, width: int) -> bool:
+        """Give a norm its formula, if that does what the module does."""
+        if (norm := self.modules[path]).formula is None:
+            formula, draws = Norm.of(norm, width, self.device), torch.Generator().manual_seed(0)
+            probe = (torch.randn(formula.gain.shape, generator=draws) + 1).to(self.device)
+            if torch.allclose(formula(probe), norm(probe), rtol=1e-3, atol=1e-3):
+                norm.formula = formula
+        return norm.formula is not None
+
+    def _fuse_norms(self) -> None:
+        """On a GPU the formula is one kernel, where a stock RMSNorm is six."""
+        if self.device.type != "cuda" or attachments(self.stock):
+            return
+        for part in (part for block in self.blocks for part in block.sublayers):
+            norm = self.modules[path] if (path := part.layout.norm or "") else None
+            if norm and is_norm(norm) and self._has_formula(path, self.shape.d_model):
+                norm.stand_in = norm.formula
+
     def formula_norms(self) -> list[Any]:
         """Return the twin's norms, each with a formula that gives what the module does."""
-        draws = torch.Generator().manual_seed(0)
         for path, width in self.layout.norms:
-            if (norm := self.modules[path]).formula is None:
-                formula = Norm.of(norm, width, self.device)
-                probe = (torch.randn(formula.gain.shape, generator=draws) + 1).to(self.device)
-                if not torch.allclose(formula(probe), norm(probe), rtol=1e-3, atol=1e-3):
-                    raise self.refusal("other backward rules", f"{path} is no LayerNorm or RMSNorm")
-                norm.formula = formula
+            if not self._has_formula(path, width):
+                raise self.refusal("other backward rules", f"{path} is no LayerNorm or RMSNorm")
         return [self.modules[path] for path, _ in self.layout.norms]
 
     # The stream.

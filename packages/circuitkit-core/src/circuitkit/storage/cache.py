@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from circuitkit.engine.checkpoint import Checkpoint
 from circuitkit.errors import InputError
 from circuitkit.monitor import Monitor
@@ -19,6 +21,10 @@ from circuitkit.storage.folders import file_digest
 from circuitkit.storage.tensor_file import read_tensors, tensor_bytes
 
 SECONDS_BETWEEN = 15.0
+
+
+def _first_stamp(own: int) -> int:
+    return int(processes().first(torch.tensor(own)))
 
 
 class PartialFile(Checkpoint):
@@ -40,10 +46,26 @@ class PartialFile(Checkpoint):
 
     def save(self, state: Any) -> None:
         """Write the state, unless it was written a moment ago."""
-        if time.monotonic() - self._saved_at >= SECONDS_BETWEEN:
-            with alone():
-                write_files({self.path: tensor_bytes(state)})
-            self._saved_at = time.monotonic()
+        if self._is_due():
+            self._write(state)
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN
+
+    def _write(self, state: Any) -> None:
+        with alone():
+            write_files({self.path: tensor_bytes(state)})
+        self._saved_at = time.monotonic()
+
+    def load_in_step(self, fresh: Any) -> Any:
+        """Return the stored state, unless the run ended between two processes' writes."""
+        stamp, state = self.load((0, fresh))
+        return state if processes().all(stamp == _first_stamp(stamp)) else fresh
+
+    def save_in_step(self, state: Any) -> None:
+        """Write the state, when it is due in every process."""
+        if processes().all(self._is_due()):
+            self._write((_first_stamp(time.time_ns()), state))
 
 
 class Cache:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from circuitkit.storage.tensor_file import check_version, tensor_bytes
 
 FORMAT_VERSION = 2
 NAMED_AT_ONCE = 2**14
+MOST_LISTED, STRONGEST_LISTED = 250_000, 10_000
+"""A longer list is left out of `_scores.json`, unless it is asked for."""
 
 
 def scores_path(path: Path) -> Path:
@@ -47,7 +50,7 @@ def _members(indices: Tensor, contents: Callable[[Tensor], Any]) -> Iterator[byt
         yield f"{',' * bool(number)}\n  {text[1:-1]}".encode()
 
 
-def _summary(circuit: ScoredGraph) -> Iterator[bytes]:
+def _summary(circuit: ScoredGraph, most: float = MOST_LISTED) -> Iterator[bytes]:
     """`<stem>_scores.json`, a piece at a time, since it may name millions of components."""
     nodes = circuit.node_scores
     head = {
@@ -68,16 +71,34 @@ def _summary(circuit: ScoredGraph) -> Iterator[bytes]:
     listed, pruned = torch.arange(graph.size), circuit.pruned_indices()
     if graph.is_sparse:
         listed, pruned = listed[values != 0], pruned[values[pruned] != 0]
-    yield json_bytes(head).removesuffix(b"\n}\n") + b',\n "scores": {'
-    yield from _members(
-        listed,
-        lambda part: dict(zip(graph.names(part), values[part].tolist(), strict=True)),
-    )
-    yield b'\n },\n "kept": ['
-    yield from _members(circuit.kept_indices(), circuit.graph.names)
-    yield b'\n ],\n "pruned": ['
-    yield from _members(pruned, circuit.graph.names)
-    yield b"\n ]\n}\n"
+
+    def scores(part: Tensor) -> dict[str, float]:
+        return dict(zip(graph.names(part), values[part].tolist(), strict=True))
+
+    members: dict[str, tuple[Tensor, Callable[[Tensor], Any]]] = {
+        "scores": (listed, scores),
+        "kept": (circuit.kept_indices(), circuit.graph.names),
+        "pruned": (pruned, circuit.graph.names),
+    }
+    if len(listed) > most:
+        members["strongest"] = values.abs().topk(STRONGEST_LISTED).indices, scores
+    yield json_bytes(head).removesuffix(b"\n}\n")
+    for key, (indices, contents) in members.items():
+        if len(indices) > most:
+            yield f',\n "{key}": null'.encode()
+            continue
+        opening, closing = "{}" if contents is scores else "[]"
+        yield f',\n "{key}": {opening}'.encode()
+        yield from _members(indices, contents)
+        yield f"\n {closing}".encode()
+    yield b"\n}\n"
+
+
+def write_scores(circuit: ScoredGraph, path: Path) -> None:
+    """Write what `_scores.json` holds, with every component named, however many there are."""
+    if path.suffix != ".json":
+        raise InputError(f"The scores' file name must end in .json; got '{path}'")
+    write_files({path: _summary(circuit, math.inf)})
 
 
 def _write(circuit: ScoredGraph, path: Path) -> None:

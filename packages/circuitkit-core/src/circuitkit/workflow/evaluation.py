@@ -1,7 +1,7 @@
 """What a pillar is given, and what it returns."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,9 +20,27 @@ from circuitkit.graph.selectors import floor_fraction
 from circuitkit.monitor import Monitor
 from circuitkit.plugins.offers import Intervention
 from circuitkit.workflow.circuit import Circuit
+from circuitkit.workflow.measurements import Measurements
 from circuitkit.workflow.performance import missing_effect
 from circuitkit.workflow.rows import draw_rows, metric_of, needs_spans
-from circuitkit.workflow.uncertainty import resampled_means
+from circuitkit.workflow.uncertainty import interval, resampled_means, widening
+
+MARGIN = 0.1
+"""`rough_faithfulness` adds rows until its interval is this narrow to either side."""
+OWN_MARGIN = 0.03
+"""The same for the circuit's own faithfulness, which decides how many rows there are at all."""
+FEWEST_ROWS = 64
+EARLY_WIDENING = 1.25
+"""Rows that stop early have tended to show too little spread, and this makes up for that."""
+
+
+def within(resampled: Tensor, margin: float | Tensor) -> Tensor:
+    """Say whether each interval of [..., 1 + resample] values is within a margin to either side.
+
+    For a value above 1, the margin is a share of it.
+    """
+    low, high = interval(resampled)
+    return (high - low) / 2 <= margin * resampled[..., 0].abs().clamp(min=1)
 
 
 @attrs.frozen
@@ -50,53 +68,33 @@ class Evaluation:
     stage: str = "Evaluating"
     held_out: bool | None = True
     """Whether discovery saw none of the rows; None if that is not known."""
-    _measured: dict[tuple[str, bytes], Tensor] = attrs.field(factory=dict, alias="measured")
+    _measured: Measurements = attrs.field(
+        default=attrs.Factory(lambda self: Measurements(self.experiment), takes_self=True),
+        alias="measured",
+    )
 
     @cached_property
     def mask(self) -> Tensor:
         """[component] The circuit without its dead ends."""
         return self.circuit.graph.without_dead_ends(self.circuit.mask)
 
-    def _end(self, name: str) -> Tensor:
-        key = name, b""
-        if key not in self._measured:
-            self._measured[key] = self.experiment.metric_on(name)
-        return self._measured[key]
-
     @property
     def full(self) -> Tensor:
         """[example] The whole model's metric."""
-        return self._end("clean")
+        return self._measured.unmasked("clean")
 
     @property
     def empty(self) -> Tensor:
         """[example] The metric on the corrupted prompts or, without any, with all ablated."""
         if self.experiment.paired:
-            return self._end("corrupted")
+            return self._measured.unmasked("corrupted")
         return self.measure(torch.zeros_like(self.mask)[None])[0]
 
     @torch.no_grad()
     def measure(self, masks: Tensor, intervention: Intervention | None = None) -> Tensor:
         """Return the [mask, example] metric under boolean [mask, component] masks, run once."""
-        experiment = self.experiment
-        if intervention not in (None, experiment.intervention):
-            experiment = experiment.but(intervention=intervention, reuse=False)
-        keys = [(experiment.intervention, mask.numpy().tobytes()) for mask in masks]
-        new = {}
-        for key, mask in zip(keys, masks, strict=True):
-            if mask.all():
-                self._measured[key] = self.full
-            elif experiment.intervention == "patching" and not mask.any():
-                self._measured[key] = self.empty
-            elif key not in self._measured:
-                new[key] = mask
-        if new:
-            stack = torch.stack(list(new.values()))
-            values = experiment.per_example(lambda batch: batch.measure(stack), self.stage)
-            if not values.isfinite().all():
-                raise InputError("The metric is not finite under a circuit; evaluate in float32")
-            self._measured.update(zip(new, values, strict=True))
-        return torch.stack([self._measured[key] for key in keys])
+        intervention, rows = intervention or self.experiment.intervention, len(self.sample.rows)
+        return self._measured.masked(masks, intervention, rows, self.stage)
 
     @torch.no_grad()
     def distances(self, mask: Tensor) -> Tensor:
@@ -104,9 +102,9 @@ class Evaluation:
 
         Both are means over an example's scored positions.
         """
-        experiment, is_empty = self.experiment, self.experiment.paired and not mask.any()
+        is_empty = self.experiment.paired and not mask.any()
 
-        def values(batch: Batch) -> Tensor:
+        def values(experiment: Experiment, batch: Batch) -> Tensor:
             hidden = experiment.output(batch, "corrupted") if is_empty else batch.masked(mask[None])
             wanted = batch.readout(experiment.output(batch, "clean")).logits()
             logits = batch.readout(hidden).logits()
@@ -115,10 +113,7 @@ class Evaluation:
             sums = batch.targets.per_example(by_read)
             return torch.cat([batch.metric(hidden), sums[:2] / sums[2]])
 
-        found = experiment.per_example(values, self.stage)
-        if found[0].isfinite().all():  # the same pass gives the metric
-            self._measured.setdefault((experiment.intervention, mask.numpy().tobytes()), found[0])
-        return found[1:]
+        return self._measured.beside_metric(mask, values, self.stage)
 
     def row_error(self, masks: Tensor) -> Tensor:
         """Return the [mask, 1 + resample] mean of |circuit − full|, over that of full − empty."""
@@ -138,6 +133,49 @@ class Evaluation:
         """Return the [mask, 1 + resample] ratio of means, (circuit − empty) / (full − empty)."""
         effects = self.measure(masks, intervention) - self.empty
         return self.resampled_means(effects) / self.resampled_means(self.full - self.empty)
+
+    @torch.no_grad()
+    def rough_faithfulness(
+        self,
+        masks: Tensor,
+        intervention: Intervention | None = None,
+        is_open: Callable[[Tensor], Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return `faithfulness` from as few rows as settle it, and how many each [mask] took.
+
+        `is_open` takes the values so far, and says which [mask] needs more rows. By default those
+        do that are not `within(MARGIN)`. If the count of rows was asked for, all are used.
+        """
+        intervention, gaps = intervention or self.experiment.intervention, self.full - self.empty
+        groups, ends = independent_groups(self.sample.examples), self._measured.ends
+        found, used = self.resampled_means(torch.zeros(len(masks), len(gaps))), torch.tensor(0)
+        is_due = torch.ones(len(masks), dtype=torch.bool)
+        for rows in ends:
+            values = self._measured.masked(masks[is_due], intervention, rows, self.stage)
+            # Every size is resampled with the same draws, so differences stay paired.
+            terms = torch.cat([values - self.empty[:rows], gaps[None, :rows]])
+            means = self.resampled_means(torch.nn.functional.pad(terms, (0, len(gaps) - rows)))
+            ratios = means[:-1] / means[-1]
+            if rows < ends[-1]:
+                factor = widening(len(set(groups[:rows]))) / widening(len(set(groups)))
+                ratios = ratios[:, :1] + EARLY_WIDENING * factor * (ratios - ratios[:, :1])
+            found[is_due], used = ratios, torch.where(is_due, rows, used)
+            is_due &= is_open(found) if is_open else ~within(found, MARGIN)
+            if not is_due.any():
+                break
+        return found, used
+
+    def with_enough_rows(self) -> "Evaluation":
+        """Return it on the fewest rows that show an effect and settle its faithfulness."""
+        for rows in (rows for rows in self._measured.ends[:-1] if rows >= FEWEST_ROWS):
+            measured, sample = self._measured.first(rows), self.sample.at(range(rows))
+            part = attrs.evolve(
+                self, sample=sample, experiment=measured.experiment, measured=measured
+            )
+            part.distances(self.mask)  # which the report wants of the same pass
+            if within(part.faithfulness(self.mask[None]), OWN_MARGIN).all() and part.has_signal:
+                return part
+        return self
 
     @cached_property
     def scored(self) -> Tensor:
@@ -209,14 +247,8 @@ class Evaluation:
 
     def where(self, chosen: Tensor) -> "Evaluation":
         """Return the same evaluation on only the rows that an [example] mask chooses."""
-        sample = self.sample.where(chosen.tolist())
-        measured = {key: values[chosen] for key, values in self._measured.items()}
-        return attrs.evolve(
-            self,
-            sample=sample,
-            experiment=self.experiment.on_rows(chosen.nonzero()[:, 0].tolist()),
-            measured=measured,
-        )
+        sample, measured = self.sample.where(chosen.tolist()), self._measured.where(chosen)
+        return attrs.evolve(self, sample=sample, experiment=measured.experiment, measured=measured)
 
     @cached_property
     def missing_effect(self) -> str | None:

@@ -107,7 +107,7 @@ def check_fit(circuit: ScoredGraph, model: Model, allow_other_weights: bool) -> 
 def model_difference(circuit: ScoredGraph, model: Model) -> str | None:
     """Say how a model of the circuit's shape differs from the one it was found on, if it does."""
     origin, now = circuit.provenance, model.settings
-    if origin.model_fingerprint and origin.model_fingerprint != model.fingerprint:
+    if origin.model_fingerprint and not model.has_fingerprint(origin.model_fingerprint):
         return "its weights"
     # A key that only one side has comes from another version of transformers.
     changed = [

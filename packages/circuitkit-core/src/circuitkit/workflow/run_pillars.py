@@ -1,5 +1,6 @@
 """The steps of an evaluation: draw unseen rows, run the pillars, and gather their findings."""
 
+import random
 from typing import Any
 
 import attrs
@@ -17,13 +18,16 @@ from circuitkit.processes import processes
 from circuitkit.storage.files import shareable
 from circuitkit.storage.keys import content_key, digest
 from circuitkit.workflow.circuit import Circuit, task_for
-from circuitkit.workflow.evaluation import Evaluation
+from circuitkit.workflow.evaluation import FEWEST_ROWS, Evaluation
 from circuitkit.workflow.loading import check_fit, model_difference
+from circuitkit.workflow.measurements import Measurements
 from circuitkit.workflow.performance import measure_performance
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, check_pillars, obstacle
 from circuitkit.workflow.report import Report
 from circuitkit.workflow.rows import metric_of, needs_spans, unseen_rows
-from circuitkit.workflow.uncertainty import Estimate
+from circuitkit.workflow.uncertainty import Estimate, block_ends
+
+MOST_ROWS = 256
 
 
 def set_up_evaluation(
@@ -40,12 +44,17 @@ def set_up_evaluation(
     if not circuit.graph.per_node(circuit.mask.float())[0]:
         monitor.note("The circuit does not keep `input`, so nothing of the prompt reaches it.")
     draw = Draw(
-        settings.n_examples,
+        settings.n_examples or MOST_ROWS,
         settings.seed,
         exclude=frozenset(origin.row_keys),
         needs_spans=needs_spans(circuit.graph),
     )
     sample, held_out = unseen_rows(task, model, draw, monitor)
+    ends = [len(sample.rows)]
+    if settings.n_examples is None and len(sample.rows) > FEWEST_ROWS:
+        # In a random order, any first rows are a fair sample.
+        order = random.Random(settings.seed).sample(range(len(sample.rows)), len(sample.rows))
+        sample, ends = sample.at(order), block_ends(len(order))
     experiment = Experiment(
         model,
         sample.examples,
@@ -66,7 +75,9 @@ def set_up_evaluation(
         inputs = circuit.fingerprint, sample.fingerprint, task.metric, settings.seed, pillars
         processes().check_same(repr((model.fingerprint, model.precision, inputs)))
     make_ready(experiment)
-    return Evaluation(circuit, task, sample, experiment, held_out=held_out)
+    measured = Measurements(experiment, ends)
+    whole = Evaluation(circuit, task, sample, experiment, held_out=held_out, measured=measured)
+    return whole.with_enough_rows()
 
 
 def _findings(evaluation: Evaluation, plan: EvaluationPlan, has_signal: bool) -> dict[str, Any]:

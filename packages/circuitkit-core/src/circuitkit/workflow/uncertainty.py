@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 RESAMPLES = 2000
+FIRST_ROWS = 16
 NORMAL_QUANTILE = 1.96
 
 
@@ -18,6 +19,19 @@ def t_quantile(degrees: int) -> float:
     """Return Student's 97.5% point by Fisher's expansion, which is within 1% of the true one."""
     terms = (NORMAL_QUANTILE, 2.372, 2.823, 2.556, 1.59)
     return 12.706 if degrees == 1 else sum(c / degrees**power for power, c in enumerate(terms))
+
+
+def widening(groups: int) -> float:
+    """Return the factor by which a bootstrap of few rows is narrower than Student's interval."""
+    if groups == 1:
+        return math.nan
+    return (groups / (groups - 1)) ** 0.5 * t_quantile(groups - 1) / NORMAL_QUANTILE
+
+
+def block_ends(count: int) -> list[int]:
+    """Return the ends of blocks of rows, each as large as all those before it."""
+    ends = (FIRST_ROWS * 2**step for step in range(int(math.log2(1 + count / FIRST_ROWS))))
+    return [*(end for end in ends if end < count), count]
 
 
 def _group_sums(values: Tensor, groups: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -51,11 +65,7 @@ def resampled_means(values: Tensor, groups: Sequence[int], seed: int) -> Tensor:
         picks = torch.randint(count, (100, count), generator=draws)
         times_picked = sums.new_zeros(100, count).scatter_add_(1, picks, sums.new_ones(100, count))
         parts.append(sums @ times_picked.T / sizes[picks].sum(-1))
-    # A bootstrap of few rows is too narrow, by the factor that Student's interval makes up.
-    widening = math.nan
-    if count > 1:
-        widening = (count / (count - 1)) ** 0.5 * t_quantile(count - 1) / NORMAL_QUANTILE
-    return torch.cat([mean, mean + widening * (torch.cat(parts, -1) - mean)], -1)
+    return torch.cat([mean, mean + widening(count) * (torch.cat(parts, -1) - mean)], -1)
 
 
 def interval(resampled: Tensor) -> Tensor:

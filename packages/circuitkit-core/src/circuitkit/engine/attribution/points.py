@@ -33,8 +33,9 @@ from circuitkit.models.walk import Edit, Groups, Values, on_values
 class Point:
     """Where to take a gradient. By default, on the clean run."""
 
-    alpha: float = 1.0
-    """Moves `site` from its clean value (1) towards its ablation value (0)."""
+    alpha: float | tuple[float, ...] = 1.0
+    """Moves `site` from its clean value (1) towards its ablation value (0). A tuple has one for
+    each of the batch's examples."""
     site: int = 0
     """0 is `input`; 1 + 2l is the heads of layer l, and 2 + 2l its MLP. The pass may start at
     its layer, so the scores of what comes before that mean nothing."""
@@ -70,11 +71,14 @@ class Differentiable:
                 runs.remember(self.probe, point.corrupted)
             self.objective = runs.metric(runs.at_reads(self.probe.output, point.corrupted)).sum()
 
-    def _edit(self, alphas: list[float]) -> Callable[[int, Value], Value]:
+    def _edit(self, alphas: list[Any]) -> Callable[[int, Value], Value]:
         """The edit that puts each copy at its point. All that it reads is computed here, first."""
         runs, point = self.runs, self.point
         ablated = None if alphas == [1] else runs.replacements[point.site]
-        weights = torch.tensor(alphas, dtype=torch.float, device=runs.model.device)[:, None, None]
+        rows = len(runs.examples)
+        by_row = [alpha if isinstance(alpha, tuple) else (alpha,) * rows for alpha in alphas]
+        weights = torch.tensor(by_row, dtype=torch.float, device=runs.model.device)
+        weights = weights[:, runs.plan.packing.prompt_of, None]
         late_start = None
         if self.first_layer:
             late_start = runs.clean_streams[entering_site(self.first_layer)]
@@ -119,10 +123,15 @@ class Differentiable:
         return sums.multiply(self.delta(), groups)
 
 
+def _can_stack(point: Point) -> bool:
+    is_between = isinstance(point.alpha, tuple) or 0 < point.alpha < 1
+    return is_between and not (point.edit or point.overrides)
+
+
 def _stacks(points: Iterable[Point], most: int) -> list[list[Point]]:
     """The points of each pass. A small batch would leave the products short of rows."""
     stacks: list[list[Point]] = []
-    for is_plain, run in groupby(points, lambda p: 0 < p.alpha < 1 and not (p.edit or p.overrides)):
+    for is_plain, run in groupby(points, _can_stack):
         members, size = list(run), most if is_plain else 1
         stacks += [members[start : start + size] for start in range(0, len(members), size)]
     return stacks

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from circuitkit.models.kernels.packing import Packing
@@ -13,6 +14,10 @@ from circuitkit.models.kernels.padding import Rows, in_copies, pick_tokens
 from circuitkit.models.kernels.recomputing import recomputed
 
 IMPLEMENTATION = "circuitkit"
+GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape."""
+
+_attend = nn.functional.scaled_dot_product_attention
 
 Past = dict[Any, Any]
 """What the shared starts leave for later tokens. In a packed model, each layer's [1, token, kv
@@ -43,6 +48,8 @@ class CurrentPass:
 
     plan: AttentionPlan = attrs.field(init=False)
     copies: int = 1
+    dtype: torch.dtype = torch.float32
+    """What the fused attention kernel runs in."""
 
 
 @attrs.frozen
@@ -72,6 +79,7 @@ class _Tile(torch.autograd.Function):
         ctx.slots = slots
         if past is None:
             return pick_tokens(live, index.flatten())
+        past = past.to(live.dtype)
         if (repeats := live.shape[2] // past.shape[2]) > 1:
             past = past.repeat_interleave(repeats, 2)
         # Every slot gets a past token, and the live ones are then written over theirs.
@@ -109,6 +117,8 @@ class Attention:
     softcap: float | None
     sinks: Tensor | None = None
     """[head] The score of a last key slot that every query sees, and whose value is zero."""
+    dtype: torch.dtype = torch.float32
+    """What `fused` runs in."""
 
     def _queries(self, values: Tensor) -> Tensor:
         return _tile(values, None, self.plan.packing.queries, self.plan.packing.query_slots)
@@ -123,11 +133,11 @@ class Attention:
         return tiled.repeat_interleave(repeats, 1) if widen and repeats > 1 else tiled
 
     def _bias(self) -> Tensor:
-        bias, copies = self.plan.packing.bias(self.window), len(self.query)
+        bias = self.plan.packing.bias(self.window, copies=len(self.query))
         if self.sinks is not None:
             bias = bias.expand(-1, len(self.sinks), -1, -1)
             bias = torch.cat([bias, self.sinks.view(-1, 1, 1).expand(*bias.shape[:3], 1)], -1)
-        return bias if copies == 1 else bias.repeat(copies, 1, 1, 1)
+        return bias
 
     def _packed(self, mixed: Tensor) -> Tensor:
         mixed = mixed.transpose(1, 2).unflatten(0, (len(self.query), -1)).flatten(1, 2)
@@ -151,19 +161,53 @@ class Attention:
     def fused(self) -> Tensor:
         """Return the ordinary [copy, token, head, d_head] result, on the fastest kernel."""
         parts = self.query, self.key, self.value
-        return recomputed(self._attend, *parts) if self.plan.recompute else self._attend(*parts)
+        return recomputed(self._fused, *parts) if self.plan.recompute else self._fused(*parts)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.softcap:
             return self.mix(self.scores(query, key).softmax(-1), value)
-        # CUDA's fused float32 kernel takes no grouped heads, and its fallback is quadratic.
-        query, widen = self._queries(query), not query.is_cpu
-        key, value = self._keys(key, 0, widen), self._keys(value, 1, widen)
-        grouped = query.shape[1] > key.shape[1]
-        attend = nn.functional.scaled_dot_product_attention
-        return self._packed(
-            attend(query, key, value, self._bias(), scale=self.scaling, enable_gqa=grouped)
+        if query.is_cuda:
+            with sdpa_kernel(GPU_KERNELS):
+                return self._on_gpu(*(part.to(self.dtype) for part in (query, key, value))).float()
+        query, key, value = (
+            self._queries(query),
+            self._keys(key, 0, False),
+            self._keys(value, 1, False),
         )
+        grouped = query.shape[1] > key.shape[1]
+        return self._packed(
+            _attend(query, key, value, self._bias(), scale=self.scaling, enable_gqa=grouped)
+        )
+
+    def _on_gpu(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        packing, is_narrow = self.plan.packing, self.dtype != torch.float32
+        is_causal = packing.is_causal(self.window) and self.sinks is None
+        widen = self.sinks is not None
+        query, key, value = (
+            self._queries(query),
+            self._keys(key, 0, widen),
+            self._keys(value, 1, widen),
+        )
+        groups = query.shape[1] // key.shape[1]
+        if is_causal and is_narrow and _takes_flash(query, value):
+            from torch.nn.attention.bias import causal_lower_right  # it takes a second to import
+
+            causal = causal_lower_right(query.shape[2], key.shape[2])
+            return self._packed(
+                _attend(query, key, value, causal, scale=self.scaling, enable_gqa=groups > 1)
+            )
+        # The kernel that takes a bias takes no grouped heads, so each group's queries are stacked.
+        if widen:
+            bias = self._bias().to(self.dtype)
+        else:
+            bias = packing.bias(self.window, self.dtype, len(query) // len(packing.queries), groups)
+        stacked = query.unflatten(1, (-1, groups)).flatten(2, 3)
+        mixed = _attend(stacked, key, value, bias, scale=self.scaling)
+        return self._packed(mixed.unflatten(2, (groups, -1)).flatten(1, 2))
+
+
+def _takes_flash(query: Tensor, value: Tensor) -> bool:
+    return query.shape[-1] == value.shape[-1] <= 256 and query.shape[-1] % 8 == 0
 
 
 def packed_attention(
@@ -190,7 +234,9 @@ def packed_attention(
         plan.past[seat.layer] = key.contiguous(), value.contiguous()
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     window = others.get("sliding_window", seat.window)
-    attention = Attention(seat.layer, query, key, value, plan, scaling, window, softcap, s_aux)
+    attention = Attention(
+        seat.layer, query, key, value, plan, scaling, window, softcap, s_aux, seat.current.dtype
+    )
     return plan.attend(attention) if plan.attend else attention.fused(), None
 
 

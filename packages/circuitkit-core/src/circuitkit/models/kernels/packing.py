@@ -10,6 +10,7 @@ attention:
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -128,14 +129,30 @@ class Packing:
         self.key_slots = self.query_slots + (self.query_slots // height + 1) * width
         self._key_positions = indices(key_positions)
         self._visible = torch.as_tensor(visible, device=device)
-        self._biases: dict[int | None, Tensor] = {}
+        self._biases: dict[tuple[Any, ...], Tensor] = {}
+        self._is_one_span_each = all(
+            len(members) == 1 and len(members[0].context) == width for members, _ in tiles
+        )
 
-    def bias(self, window: int | None) -> Tensor:
-        """Return [tile, 1, query, key] with zero where a query may look, and -inf elsewhere."""
-        if window not in self._biases:
-            visible = self._visible
+    def is_causal(self, window: int | None) -> bool:
+        """Say whether each query sees just the keys up to its own, so that no bias is needed."""
+        return self._is_one_span_each and (window is None or window >= self.keys.shape[1])
+
+    def bias(
+        self,
+        window: int | None,
+        dtype: torch.dtype = torch.float32,
+        copies: int = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """Return [copy × tile, 1, group × query, key]: 0 where a query may look, or else -inf."""
+        if (key := (window, dtype, copies, groups)) not in self._biases:
+            visible, keys = self._visible, self.keys.shape[1]
             if window is not None:
                 queries = self._key_positions[:, -self.queries.shape[1] :]
                 visible = visible & (queries[:, :, None] - self._key_positions[:, None] < window)
-            self._biases[window] = torch.where(visible, 0.0, -torch.inf)[:, None]
-        return self._biases[window]
+            bias = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
+            # A GPU's kernel would copy a bias whose rows are not aligned.
+            padded = torch.nn.functional.pad(bias, (0, -keys % 16 * bias.is_cuda))
+            self._biases[key] = padded.repeat(copies, 1, groups, 1)[..., :keys]
+        return self._biases[key]

@@ -32,42 +32,70 @@ def is_native(dtype: torch.dtype, device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(feature) for feature in features[dtype])
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply float32 [..., in] by [out, in] in the weight's dtype, and return float32."""
-    if weight.device != inputs.device:
-        if weight.is_cpu:  # offloaded: copying it over is faster than multiplying there
-            return product(inputs, weight.to(inputs.device), bias)
-        outputs = product(inputs.to(weight.device, weight.dtype), weight).to(inputs.device)
-        return outputs if bias is None else outputs.add_(bias)
+def narrows(precision: torch.dtype, device: torch.device) -> bool:
+    """Say whether work between the large products runs at their precision too.
+
+    On a GPU such work is bound by memory. float16 would lose small gradients.
+    """
+    return device.type == "cuda" and precision == torch.bfloat16
+
+
+def _product_here(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     flat = inputs.reshape(-1, inputs.shape[-1])
-    rows, exact = len(flat), weight.dtype == torch.float32
+    rows, takes_bias = len(flat), weight.dtype == dtype
+    fused = bias.to(flat.device, dtype) if takes_bias and bias is not None else None
     if _ONEDNN and flat.is_cpu and is_native(weight.dtype, flat.device):
         # oneDNN sizes its tiles by the factors of the row count, and an odd one costs up to 30%.
         if rows > 64 and rows % 16 and not weight.is_mkldnn:
             flat = flat.new_empty(rows + -rows % 16, flat.shape[1], dtype=weight.dtype)
             flat[:rows], flat[rows:] = inputs.reshape(rows, -1), 0
-        fused = bias if exact else None
         outputs = torch.ops.mkldnn._linear_pointwise(
             flat.to(weight.dtype), weight, fused, "none", [], ""
         )[:rows]
+    elif flat.is_cuda and dtype == torch.float32 and not takes_bias:
+        outputs = torch.mm(flat.detach().to(weight.dtype), weight.T, out_dtype=dtype)
     else:
-        outputs = nn.functional.linear(flat.to(weight.dtype), weight, bias if exact else None)
-    if not exact:
-        outputs = outputs.float() if bias is None else outputs.float().add_(bias)
+        outputs = nn.functional.linear(flat.to(weight.dtype), weight, fused)
+    if not takes_bias:
+        outputs = outputs.to(dtype) if bias is None else outputs.to(dtype).add_(bias)
     # Not a view, so that the result can be changed in place under autograd.
     return outputs.view(*inputs.shape[:-1], weight.shape[0]).detach()
 
 
-def products_by_group(inputs: Tensor, weights: Tensor) -> Tensor:
-    """Multiply [row, group, in] by [group, in, out], giving [row, group, out]."""
-    rows, groups, _ = inputs.shape
-    if not (_ONEDNN and inputs.is_cpu):
-        return torch.bmm(inputs.transpose(0, 1), weights).transpose(0, 1)
-    # A grouped 1 × 1 convolution is the same product, and the only way to it on oneDNN.
-    image = inputs.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
-    kernel = weights.reshape(-1, weights.shape[-1], 1, 1)
-    outputs = nn.functional.conv_transpose2d(image, kernel, groups=groups)
-    return outputs.permute(0, 2, 3, 1).reshape(rows, groups, -1)
+def product(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Tensor:
+    """Multiply [..., in] by [out, in] in the weight's dtype.
+
+    The result is in `dtype` and on `device`, which by default is that of the inputs.
+    """
+    device = device or inputs.device
+    if weight.is_cpu and device.type != "cpu":  # offloaded: copying is faster than multiplying
+        weight = weight.to(device)
+    if inputs.device != weight.device:
+        inputs = inputs.to(weight.dtype).to(weight.device)
+    if weight.device == device:
+        return _product_here(inputs, weight, bias, dtype)
+    outputs = _product_here(inputs, weight, None, weight.dtype).to(device).to(dtype)
+    return outputs if bias is None else outputs.add_(bias.to(device))
+
+
+def batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply [batch, m, k] by [batch, k, n] in their dtype, and return float32."""
+    if left.dtype == torch.float32:
+        return torch.bmm(left, right)
+    return torch.bmm(left, right, out_dtype=torch.float32)
+
+
+def products_by_group(inputs: Tensor, weights: Tensor, out: Tensor) -> None:
+    """Multiply [row, group, in] by [group, in, out], into [group, row, out]."""
+    torch.bmm(inputs.transpose(0, 1), weights, out=out)
 
 
 @attrs.frozen
@@ -95,18 +123,19 @@ class Weight:
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return product(inputs, weight.forward.to(weight.dtype), bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Weight, *bias_and_place: Any) -> Tensor:
+        ctx.weight, ctx.place = weight, (inputs.dtype, inputs.device)
+        return product(inputs, weight.forward.to(weight.dtype), *bias_and_place)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        matrix = ctx.weight.backward.to(ctx.weight.dtype)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        matrix, constants = ctx.weight.backward.to(ctx.weight.dtype), (None,) * 4
         if matrix.dtype != torch.float16:
-            return product(gradient, matrix), None, None
+            return product(gradient, matrix, None, *ctx.place), *constants
         # Small gradients would round to zero in float16.
         scale = gradient.abs().amax(-1, keepdim=True).clamp_min(1e-30)
-        return product(gradient / scale, matrix) * scale, None, None
+        scaled = product(gradient / scale, matrix, None, *ctx.place)
+        return scaled * scale.to(scaled.device), *constants
 
 
 @attrs.frozen
@@ -123,7 +152,7 @@ class Needed:
 
 
 class Projection(nn.Module):
-    """The twin's linear layer. Its inputs and outputs are float32 at any precision."""
+    """The twin's linear layer. Its outputs are float32 at any precision, unless it `is_inner`."""
 
     def __init__(self, source: Tensor, bias: Tensor | None, device: torch.device) -> None:
         super().__init__()
@@ -136,6 +165,8 @@ class Projection(nn.Module):
         """The weight at the run's precision."""
         self.needed: Needed | None = None
         """When set, only these tokens are computed, and the others come out as zeros."""
+        self.is_inner = False
+        """When set, only its MLP sees its outputs, so they stay where and as they were computed."""
 
     def matrix(self) -> Tensor:
         """Return the [out, in] weight in float32, on `device`."""
@@ -157,16 +188,25 @@ class Projection(nn.Module):
 
     def project(self, inputs: Tensor) -> Tensor:
         """Apply it to every token."""
+        return self._product(inputs, torch.float32, self.device)
+
+    def _product(self, inputs: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         if inputs.requires_grad:
-            return _FrozenProduct.apply(inputs, self.ready, self.bias)
-        return product(inputs, self.ready.forward.to(self.ready.dtype), self.bias)
+            return _FrozenProduct.apply(inputs, self.ready, self.bias, dtype, device)
+        return product(inputs, self.ready.forward.to(self.ready.dtype), self.bias, dtype, device)
+
+    def _inner_product(self, inputs: Tensor) -> Tensor:
+        device = self.device if self.source.is_cpu else self.source.device
+        dtype = self.ready.dtype if narrows(self.ready.dtype, device) else torch.float32
+        return self._product(inputs, dtype, device)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Apply it to the tokens that are `needed`."""
         if self.needed is None:
-            return self.project(inputs)
+            return self._inner_product(inputs) if self.is_inner else self.project(inputs)
         flat = inputs.flatten(0, -2)
-        outputs, rows = flat.new_zeros(len(flat), len(self.source)), self.needed.among(len(flat))
+        outputs = flat.new_zeros(len(flat), len(self.source), dtype=torch.float32)
+        rows = self.needed.among(len(flat))
         if len(rows):
             outputs = outputs.index_copy_(0, rows, self.project(flat.index_select(0, rows)))
         return outputs.unflatten(0, inputs.shape[:-1])

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from circuitkit.graph.nodes import heads_site
 from circuitkit.models.anatomy.layout import MixerLayout
+from circuitkit.models.kernels.memory import free_bytes
 from circuitkit.models.kernels.products import Projection, product
 from circuitkit.models.parts.norm import NoNorm, Norm
 from circuitkit.models.parts.sites import ProjectedSite
 from circuitkit.models.parts.sublayer import Modules, Sublayer
 
-CACHED_WEIGHT_FLOATS = 2**22
-"""Up to this size, the per-destination copy of a block's weights is kept between passes."""
+KEPT_SHARE = 1 / 256
+"""A layer's weights by destination are kept between passes, up to this share of the free memory."""
 
 
 class Mixer(Sublayer):
@@ -45,6 +46,7 @@ class Mixer(Sublayer):
         if layout.qkv and layout.norm:
             self.norm = modules.formula(layout.norm)
         self._key_norm = self._widened_norm(layout.key_norm) if layout.key_norm else None
+        self._kept_weights: Tensor | None = None
         self._settings = [vars(module) for module in modules[layout.module].modules()]
 
     def weights_by_node(self) -> Iterable[Tensor]:
@@ -107,14 +109,15 @@ class Mixer(Sublayer):
             values = values.unflatten(-2, (3, -1)).transpose(-2, -3).flatten(-3, -2)
         return [values.flatten(-2)]
 
-    @cached_property
-    def _kept_weights(self) -> Tensor:
-        return self._destination_weights()
-
-    def destination_weights(self) -> Tensor:
+    def destination_weights(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return the [destination, d_head, d_model] weights, with the norm's gain folded in."""
-        small = 3 * self.site.projection.source.numel() <= CACHED_WEIGHT_FLOATS
-        return self._kept_weights if small else self._destination_weights()
+        if self._kept_weights is not None and self._kept_weights.dtype == dtype:
+            return self._kept_weights
+        self._kept_weights = None
+        weights = self._destination_weights().to(dtype)
+        if weights.nbytes <= KEPT_SHARE * free_bytes(weights.device):
+            self._kept_weights = weights
+        return weights
 
     def _destination_weights(self) -> Tensor:
         parts = [part.permute(1, 2, 0) for part in self.split([w.matrix().T for w in self.w_qkv])]

@@ -100,7 +100,10 @@ class ProjectedSite(Site):
     ) -> Tensor:
         """Send each node through its own slice of the projection, which has no bias."""
         own = value.unflatten(-1, (self.nodes, -1)).transpose(0, 1)
-        return torch.bmm(own[nodes], self.weights()[nodes], out=out)
+        if out is None or out.dtype == value.dtype:
+            return torch.bmm(own[nodes], self.weights()[nodes], out=out)
+        weights = self.projection.source.to(out).T.unflatten(0, (self.nodes, -1))
+        return torch.bmm(own[nodes].to(out.dtype), weights[nodes], out=out)
 
 
 @attrs.frozen(kw_only=True, eq=False)

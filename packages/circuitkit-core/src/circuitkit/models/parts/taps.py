@@ -6,6 +6,7 @@ The model may hold the value flat, in a tuple, or in padded rows. A tap hides wh
 from typing import Any, Literal
 
 import attrs
+import torch
 from torch import Tensor
 
 from circuitkit.models.kernels.attention import CurrentPass
@@ -51,9 +52,10 @@ class Tap:
         return value if value.shape[:-1] == leading else value.reshape(*leading, -1)
 
     def read(self) -> Tensor:
-        """Return the value."""
+        """Return the value, in float32 and on the model's main device."""
         raw = self._raw()
-        return self.packed(raw[0] if isinstance(raw, tuple | list) else raw)
+        value = raw[0] if isinstance(raw, tuple | list) else raw
+        return self.packed(value.to(self.current.plan.packing.tokens.device, torch.float32))
 
     def write(self, value: Tensor) -> None:
         """Go on with this value in its place."""

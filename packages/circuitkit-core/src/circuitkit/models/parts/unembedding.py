@@ -27,6 +27,7 @@ class Unembedding:
 
     def at(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """Return the [copy, read, k] logits of only these [read, k] tokens."""
+        hidden = hidden.to(self.projection.ready.dtype).float()  # as all the logits round it
         logits = torch.einsum("crd,rkd->crk", hidden, self.projection.source[tokens])
         bias = self.projection.bias
         return self._finished(logits if bias is None else logits + bias[tokens])
