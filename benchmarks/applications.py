@@ -27,7 +27,7 @@ CASES = {
     "few-heads": (
         "gpt2",
         "node",
-        [("prune", {"sparsity": 0.75, "scope": "heads"}), ("heal", {"text_tokens": 8192})],
+        [("prune", {"sparsity": 0.75, "scope": "heads"}), ("heal", {"text_tokens": 32768})],
     ),
     "finetuned": ("gpt2", "node", [("selective_finetune", {"epochs": 1})]),
     "neurons": (SMOL, "neuron", [("prune", NEURONS)]),

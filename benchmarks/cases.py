@@ -234,10 +234,9 @@ def stages(model: str, task: str, rows: int) -> dict[str, float]:
             partial(pipeline.evaluate, pillar.name, n_examples=rows, **options)
         )
     results["report"] = seconds(partial(pipeline.visualize, output="page.html"))
-    for name, repair in (("prune, no repair", "none"), ("prune", "least-squares")):
-        pruned = Pipeline.from_artifact(pipeline.circuit, pipeline.model, monitor=pipeline.monitor)
-        results[name] = seconds(partial(pruned.prune, 0.3, "heads", repair=repair))
-    results["export"] = seconds(partial(pruned.export, "pruned"))
+    bare = partial(pipeline.prune, 0.3, "heads", repair="none", measure=False)
+    results["prune, no repair"] = seconds(bare)
+    results["export"] = seconds(partial(pipeline.export, "pruned"))
     return results
 
 

@@ -270,6 +270,5 @@ def test_an_8b_models_edges_need_no_object_each(tmp_path):
     assert circuit.graph.size == 1_592_881
     assert peak < 24 * circuit.graph.size  # what one Python float takes
     written = json.loads(Path("deep_scores.json").read_text())
-    assert len(written["scores"]) == circuit.graph.size
-    assert len(written["pruned"]) == int((~circuit.mask).sum())
-    assert {name: written["scores"][name] for name in circuit.top(3)} == circuit.top(3)
+    assert written["scores"] is None and Path("deep_scores.json").stat().st_size < 2**20
+    assert {name: written["strongest"][name] for name in circuit.top(3)} == circuit.top(3)

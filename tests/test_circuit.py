@@ -1,15 +1,19 @@
 """The graph, the selection rule and stored circuits."""
 
+import hashlib
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from circuitkit import Circuit, InputError, Provenance, Shape, graph_at, load_circuit
 from circuitkit.graph.selectors import floor_fraction
+from circuitkit.models import identity
 
-from helpers import ROOT, write_task
+import tiny
+from helpers import ROOT, cli, write_task
 
 GPT2 = Shape(12, 12, 768, 64, 3072, False)
 
@@ -138,3 +142,30 @@ def test_format_version_2_opens_whole():
     assert (circuit.scores, circuit.pruned) == (summary["scores"], summary["pruned"])
     assert circuit.selection.as_section() == summary["selection"]
     assert torch.equal(circuit.select_by("own").mask, circuit.values >= 1)
+
+
+def test_a_long_list_is_left_out_of_the_json_file_until_it_is_asked_for(monkeypatch):
+    circuit = load_circuit(ROOT / "tests/stored/v2.pt").keep_top(3)
+    monkeypatch.setattr("circuitkit.storage.native.MOST_LISTED", 5)
+    monkeypatch.setattr("circuitkit.storage.native.STRONGEST_LISTED", 2)
+    circuit.save("c.pt")
+    short = json.loads(Path("c_scores.json").read_text())
+    assert (short["scores"], short["pruned"], short["kept"]) == (None, None, circuit.kept)
+    assert short["strongest"] == circuit.top(2)
+    cli("convert", "c_scores.json", "--to", "scores", "-o", "all.json")
+    whole = json.loads(Path("all.json").read_text())
+    assert (whole["scores"], whole["pruned"]) == (circuit.scores, circuit.pruned)
+
+
+def test_a_fingerprint_follows_every_weight_and_one_of_format_1_is_still_checked():
+    stock = tiny.stock("llama", hidden_size=512, vocab_size=601)
+    bits = (weight.detach().bfloat16().view(torch.int16).numpy() for weight in stock.parameters())
+    earlier = hashlib.sha256(b"".join(map(bytes, bits))).hexdigest()[:16]
+    seen = {own := identity.fingerprint(stock)}
+    assert identity.has_fingerprint(stock, own, earlier)
+    weight = stock.lm_head.weight.data
+    for edit in (weight[:, 3].neg_, weight[-1, -1:].zero_, lambda: weight.copy_(weight.flip(0))):
+        edit()
+        seen.add(own := identity.fingerprint(stock))
+    assert len(seen) == 4 and not identity.has_fingerprint(stock, own, earlier)
+    assert identity.fingerprint(stock.bfloat16()) == own

@@ -1,19 +1,19 @@
 """What needs CUDA. Each result is compared with the CPU's, which the other tests vouch for."""
 
 import contextlib
-import random as draws
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from circuitkit import Algorithm, Example, Pipeline, Target, attribution_graph, discover, patch
+from circuitkit import Algorithm, Pipeline, attribution_graph, discover, patch
 from circuitkit.models import identity
 from circuitkit.plugins.registry import registry
 from circuitkit_algos.discovery.eap import eap_ig
 from circuitkit_algos.options import Integration
 from test_big_models import every_kind_of_pass, mask_gradient, watch_passes
+from test_narrow import check_bfloat16
 
 import tiny
 from applying import QUICK, TOKENS, WIDE, short_passages  # noqa: F401
@@ -36,36 +36,6 @@ def test_cuda_agrees_with_the_cpu(family, level):
     assert_close(eap_ig(moved, PATH), eap_ig(setup, PATH), 1e-3)
     assert_close(measure(moved, masks), measure(setup, masks), 1e-3)
     assert_close(mask_gradient(moved), mask_gradient(setup), 1e-3)
-
-
-def long_rows():
-    """Each fills an attention tile, so that the causal kernel runs."""
-    tokens = draws.Random(0)
-    return [
-        Example(
-            *((0, 5, *tokens.sample(range(6, 400), length)) for _ in range(2)),
-            (Target((7,), (8,)),),
-        )
-        for length in (40, 37, 33)
-    ]
-
-
-@every_family
-@every_level
-@pytest.mark.parametrize("long", [False, True])
-def test_bfloat16_is_near_float32(family, level, long):
-    stock = tiny.stock(family, hidden_size=32).bfloat16()
-    setup = experiment(family, level).but(model=tiny.wrap(stock))
-    setup = setup.but(examples=long_rows()) if long else setup
-    masks = (random(3, setup.graph.size) < 0.6).float()
-    scores, values = eap_ig(setup, PATH), measure(setup, masks)
-    narrow = on_gpu(setup, tiny.stock(family, hidden_size=32).bfloat16(), "bfloat16")
-    found = eap_ig(narrow, PATH)
-    assert not torch.equal(found, scores)
-    assert_close(found, scores, 0.08)
-    assert_close(measure(narrow, masks), values, 0.08)
-    with narrow.model.exact():
-        assert_close(eap_ig(narrow.but(), PATH), scores, 1e-3)
 
 
 @every_family
@@ -160,3 +130,9 @@ def test_applications_chain_into_a_checkpoint(place, precision):
     assert_close(loaded(TOKENS).logits, expected, 0.05)
     pipeline.steer([row[0] for row in MANY_ROWS[:12]], [row[0] for row in MANY_ROWS[12:24]])
     assert pipeline.outcomes[-1].values["curves"]["circuit"][-1]["effect"] != 0
+
+
+@every_family
+@every_level
+def test_bfloat16_is_near_float32(family, level):
+    check_bfloat16(family, level, "cuda")

@@ -244,6 +244,9 @@ def test_a_stored_alignment_of_each_version_opens_whole():
     predicted = alignment.apply(load_circuit(ROOT / "tests/stored/alignment_source.pt"))
     assert (alignment.method, alignment.tasks) == ("eap-ig", ["one", "two", "three"])
     assert_close(predicted.values, load_circuit(ROOT / "tests/stored/alignment_result.pt").values)
+    source = load_circuit(ROOT / "tests/stored/alignment_source.pt")
+    found_anew = attrs.evolve(source.provenance, model_fingerprint="0" * 20)
+    assert alignment.apply(attrs.evolve(source, provenance=found_anew)).scores == predicted.scores
     # Version 2 has a correction as well. This one ranks later nodes first, for this very source.
     corrected = load_alignment(ROOT / "tests/stored/alignment_v2.pt")
     assert torch.equal(corrected.weights, alignment.weights)

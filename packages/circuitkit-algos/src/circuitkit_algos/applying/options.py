@@ -58,10 +58,14 @@ class Prune(Guided):
     """Another rule for what stays, in place of `even` with the options above."""
     selector_options: dict[str, Any] = attrs.Factory(dict)
     repair: Literal["least-squares", "none"] = "least-squares"
+    measure: bool = True
+    """Whether the task and general text are measured before and after."""
 
     def __attrs_post_init__(self) -> None:
         if self.selector and (self.baselines or self.guide != "circuit"):
             raise ValueError("a selector follows the circuit, so it takes no guide or baselines")
+        if self.baselines and not self.measure:
+            raise ValueError("baselines are compared by measuring them")
         clashes = self.sparsity is not None or self.scope or self.selector or self.even_heads
         if self.has_budget and (clashes or not self.even_neurons):
             raise ValueError(
@@ -108,8 +112,8 @@ class Quantize(Guided):
 class Training(Guided):
     """The options of every application that trains low-rank changes."""
 
-    lora_rank: int = attrs.field(default=8, validator=[at_least(1), attrs.validators.le(1024)])
-    epochs: int = attrs.field(default=3, validator=at_least(1))
+    lora_rank: int = attrs.field(default=16, validator=[at_least(1), attrs.validators.le(1024)])
+    epochs: int = attrs.field(default=1, validator=at_least(1))
     learning_rate: float = attrs.field(default=1e-3, validator=attrs.validators.gt(0))
     batch_size: int = attrs.field(default=4, validator=at_least(1))
     minutes: float = attrs.field(default=20, validator=attrs.validators.gt(0))
@@ -123,7 +127,7 @@ class Heal(Training):
     score_threshold: float = attrs.field(default=0, validator=at_least(0))
     """Only attention and MLP layers whose scores' magnitudes sum to this or more are trained."""
     text_tokens: int = attrs.field(
-        default=32768, validator=[at_least(256), attrs.validators.le(2**22)]
+        default=2**17, validator=[at_least(256), attrs.validators.le(2**22)]
     )
 
     def __attrs_post_init__(self) -> None:
@@ -141,6 +145,7 @@ class Finetune(Training):
     """The share of each kind in scope that is trained, strongest first."""
     scope: Literal["heads", "mlp", "both"] = "both"
     protect_layers: tuple[int, ...] = ()
+    epochs: int = attrs.field(default=3, validator=at_least(1))
     n_examples: int = attrs.field(default=256, validator=at_least(1))
     batch_size: int = attrs.field(default=16, validator=at_least(1))
     general_weight: float = attrs.field(default=1.0, validator=at_least(0))

@@ -32,9 +32,10 @@ def log_probabilities(model: Model, texts: Sequence[Text]) -> Tensor:
     tokens = pad_sequence([torch.tensor(own) for own, _ in texts], batch_first=True)
     counted = [torch.arange(len(own)) >= len(own) - count for own, count in texts]
     is_counted = pad_sequence(counted, batch_first=True).to(model.device)
-    with model.unpacked() as twin:
-        logits = twin(input_ids=tokens.to(model.device), use_cache=False).logits
-    return logits[is_counted].log_softmax(-1)
+    head = model.unembedding.projection
+    only_counted = head.register_forward_pre_hook(lambda _, inputs: inputs[0][is_counted][None])
+    with only_counted, model.unpacked() as twin:
+        return twin(input_ids=tokens.to(model.device), use_cache=False).logits[0].log_softmax(-1)
 
 
 def divergence(
@@ -48,4 +49,4 @@ def divergence(
         wanted = log_probabilities(teacher, texts)
     with changing or contextlib.nullcontext():
         found = log_probabilities(model, texts)
-    return torch.nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
+    return torch.linalg.vecdot(wanted.exp(), wanted - found).mean()

@@ -147,6 +147,22 @@ def _write_and_reload(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> t
     return reloaded, error if is_same else math.inf
 
 
+@torch.no_grad()
+def _check_range(job: Job, reloaded: Model) -> None:
+    """The other checks run in float32, where nothing overflows."""
+
+    def is_finite(stock: Any) -> bool:
+        tokens = torch.tensor([job.fitting_rows.examples[0].clean[:16]], device=stock.device)
+        return bool(stock(tokens, use_cache=False, logits_to_keep=1)[0].isfinite().all())
+
+    is_half = reloaded.stock.dtype == torch.float16
+    if is_half and not is_finite(reloaded.stock) and is_finite(job.original.stock):
+        raise InputError(
+            "The changed model overflows in float16, and was not kept. Load the model in bfloat16 "
+            "or float32, and give that to Pipeline."
+        )
+
+
 def _smallest_that_reloads(job: Job, grids: Grids, folder: Path) -> tuple[Shrunk, Model, float]:
     """A layer's function may depend on its index or its sizes, which only its logits show."""
     tried, is_read = [], {name: grid.is_read for name, grid in grids.items()}
@@ -169,6 +185,7 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     grids = packable(job.model.stock, rounded)
     shrunk, reloaded, error = _smallest_that_reloads(job, grids, folder)
     is_packed = "quantization_config" in read_json(folder / "config.json")
+    _check_range(job, reloaded)
     job.monitor.progress("Exporting", 0.6)
 
     weights = [list(model.stock.parameters()) for model in (job.original, reloaded)]

@@ -40,7 +40,7 @@ def _prune(job: Job, options: Prune) -> Outcome:
             lines[f"{label} layers"] = ", ".join(map(str, sorted(layers)))
     if tried:
         lines["Blocks against width"] = tried
-    effects = effects_of(job, pruned, held_out, options.text)
+    effects = effects_of(job, pruned, held_out, options.text) if options.measure else {}
     return Outcome(model=pruned, lines=lines, effects=effects, values={"removed": removal.names})
 
 

@@ -47,7 +47,7 @@ def heal(job: Job, options: Heal) -> Outcome:
     )
     draws = random.Random(job.seed)
     text = endless(at_every_token(fitting), options.batch_size, draws)
-    task = endless(at_answers(job.fitting_rows.examples), options.batch_size, draws)
+    task = endless(at_answers(job.fitting_rows.examples), 2 * options.batch_size, draws)
 
     def losses() -> Iterator[Tensor]:
         yield divergence(job.original, job.model, next(text), adapters.applied())

@@ -49,6 +49,16 @@ class Side:
         """Describe the model that a circuit was found on."""
         return cls(circuit.model_name, circuit.graph.shape, circuit.provenance.model_fingerprint)
 
+    def is_like(self, other: "Side") -> bool:
+        """Say whether both have the same weights. Fingerprints of two formats leave only names."""
+        if (
+            self.fingerprint
+            and other.fingerprint
+            and len(self.fingerprint) != len(other.fingerprint)
+        ):
+            return self.name == other.name
+        return self.fingerprint == other.fingerprint
+
     @property
     def graph(self) -> Graph:
         """The model's nodes."""
@@ -73,7 +83,7 @@ class Alignment:
 
     def _check(self, circuit: Circuit, allow_other_weights: bool) -> None:
         found, source = Side.of(circuit), self.source
-        other_weights = found.fingerprint != source.fingerprint and not allow_other_weights
+        other_weights = not (allow_other_weights or found.is_like(source))
         if found.shape != source.shape or other_weights:
             way_out = (
                 " Pass `allow_other_weights=True` if that is meant."

@@ -104,9 +104,9 @@ def prune(**flags: Any) -> None:
 @click.option(
     "-c", "--circuit-scores", "-a", "--artifact", "artifact", required=True, metavar="CIRCUIT"
 )
-@click.option("--lora-rank", metavar="N", help="Default: 8.")
-@click.option("--epochs", metavar="N", help="Over the general text. Default: 3.")
-@click.option("--minutes", metavar="N", help="Training ends by then. Default: 20.")
+@click.option("--lora-rank", metavar="N", help="Default: 16.")
+@click.option("--epochs", metavar="N", help="Over the general text. Default: 1.")
+@click.option("--minutes", metavar="N", help="It ends by then. Default: 20.")
 @click.option("--learning-rate", metavar="RATE", help="Default: 0.001.")
 @click.option("--batch-size", metavar="N", help="Passages of 128 tokens. Default: 4.")
 @click.option("--score-threshold", metavar="SCORE", help="Leave weaker layers alone. Default: 0.")

@@ -50,7 +50,7 @@ def _members(indices: Tensor, contents: Callable[[Tensor], Any]) -> Iterator[byt
         yield f"{',' * bool(number)}\n  {text[1:-1]}".encode()
 
 
-def _summary(circuit: ScoredGraph, most: float = MOST_LISTED) -> Iterator[bytes]:
+def _summary(circuit: ScoredGraph, most: float) -> Iterator[bytes]:
     """`<stem>_scores.json`, a piece at a time, since it may name millions of components."""
     nodes = circuit.node_scores
     head = {
@@ -117,7 +117,7 @@ def _write(circuit: ScoredGraph, path: Path) -> None:
         "tables": [attrs.asdict(table, recurse=False) for table in circuit.tables],
         "provenance": to_plain(circuit.provenance),
     }
-    write_files({scores_path(path): _summary(circuit), path: tensor_bytes(stored)})
+    write_files({scores_path(path): _summary(circuit, MOST_LISTED), path: tensor_bytes(stored)})
 
 
 def _is_alike(first: ScoredGraph, second: ScoredGraph) -> bool:

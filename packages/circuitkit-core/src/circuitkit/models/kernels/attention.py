@@ -166,7 +166,7 @@ class Attention:
     def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.softcap:
             return self.mix(self.scores(query, key).softmax(-1), value)
-        if query.is_cuda:
+        if query.is_cuda or self.dtype != torch.float32:
             with sdpa_kernel(GPU_KERNELS):
                 return self._on_gpu(*(part.to(self.dtype) for part in (query, key, value))).float()
         query, key, value = (
@@ -180,7 +180,7 @@ class Attention:
         )
 
     def _on_gpu(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        packing, is_narrow = self.plan.packing, self.dtype != torch.float32
+        packing = self.plan.packing
         is_causal = packing.is_causal(self.window) and self.sinks is None
         widen = self.sinks is not None
         query, key, value = (
@@ -189,7 +189,7 @@ class Attention:
             self._keys(value, 1, widen),
         )
         groups = query.shape[1] // key.shape[1]
-        if is_causal and is_narrow and _takes_flash(query, value):
+        if is_causal and _takes_flash(query, value):
             from torch.nn.attention.bias import causal_lower_right  # it takes a second to import
 
             causal = causal_lower_right(query.shape[2], key.shape[2])
@@ -207,7 +207,8 @@ class Attention:
 
 
 def _takes_flash(query: Tensor, value: Tensor) -> bool:
-    return query.shape[-1] == value.shape[-1] <= 256 and query.shape[-1] % 8 == 0
+    is_narrow = query.dtype != torch.float32
+    return is_narrow and query.shape[-1] == value.shape[-1] <= 256 and query.shape[-1] % 8 == 0
 
 
 def packed_attention(

@@ -88,8 +88,8 @@ def product(
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply [batch, m, k] by [batch, k, n] in their dtype, and return float32."""
-    if left.dtype == torch.float32:
-        return torch.bmm(left, right)
+    if left.dtype == torch.float32 or not left.is_cuda:
+        return torch.bmm(left, right).float()
     return torch.bmm(left, right, out_dtype=torch.float32)
 
 
