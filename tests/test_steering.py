@@ -54,9 +54,9 @@ def test_the_vector_and_the_steered_model_are_those_of_plain_hooks(tokens, monke
 def test_the_command_flips_an_answer_and_its_vector_generates(able_folder):
     task = write_task(Path("task"), MANY_ROWS)
     cli("discover", "-m", able_folder, "-t", task, "-s", "0", "-o", "c.pt")
-    for name, texts in (("source", ITALY), ("target", SPAIN)):
-        Path(f"{name}.csv").write_text("\n".join(["Text", *texts]), encoding="utf-8-sig")
-    command = "steer", "-cs", "c.pt", "-se", "source.csv", "-te", "target.csv", "--output", "out"
+    Path("source.csv").write_text("\n".join(["Text", *ITALY]), encoding="utf-8-sig")
+    Path("target.txt").write_text(" \r\n\r\n".join(SPAIN), encoding="utf-8-sig")
+    command = "steer", "-cs", "c.pt", "-se", "source.csv", "-te", "target.txt", "--output", "out"
     output = cli(*command, "--analyze", "--strengths", "0,1", "--metric", "logprob").stdout
     assert "Random heads × 1" in output and "logprob" in output
     none, full = json.loads(Path("out/steering.json").read_text())["curves"]["circuit"]

@@ -13,6 +13,8 @@ from circuitkit_algos.applying.options import Steer
 
 FEWEST, MOST = 4, 10_000
 MOST_HELD_OUT = 128
+MOST_CHARACTERS = 2**20
+"""More than any model's context holds, so a line that is cut here is refused as too long."""
 
 
 @attrs.frozen
@@ -23,7 +25,18 @@ class Texts:
     held_out: list[str]
 
 
+def _lines(path: Path) -> list[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = iter(lambda: file.readline(MOST_CHARACTERS), "")
+            return [line.removesuffix("\n") for line in itertools.islice(lines, MOST + 1)]
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
+
+
 def _from_file(path: Path) -> list[str]:
+    if path.suffix.lower() == ".txt":
+        return _lines(path)
     source = source_by_suffix(path)
     records = source.load()(source.options(path=path.name), Request(path.parent, ("text",)))
     texts = []
@@ -40,7 +53,7 @@ def _distinct(side: str, path: Path | None, given: Sequence[str]) -> list[str]:
     if len(texts) > MOST:
         raise InputError(f"{name} is over the limit of {MOST:,} texts; take a part of it")
     # A space at the end would be a token of its own, and the one whose activations are read.
-    distinct = list(dict.fromkeys(text.rstrip(" \t") for text in texts if text.strip()))
+    distinct = list(dict.fromkeys(text.rstrip(" \t\xa0") for text in texts if text.strip()))
     if len(distinct) < FEWEST:
         raise InputError(f"{name} has {len(distinct)} different texts, and needs {FEWEST} or more")
     return distinct
