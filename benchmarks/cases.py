@@ -26,7 +26,7 @@ from circuitkit import (
     read_discovery,
 )
 from circuitkit.config.selection import Selection
-from circuitkit.models.kernels.products import Weight, product
+from circuitkit.models.kernels.products import Weight, is_native, product
 from circuitkit.plugins.registry import registry
 from circuitkit.workflow.discovery import find_circuit, score_components
 from circuitkit_algos.explanation.api import explain_in
@@ -81,6 +81,10 @@ def floor(experiment: Experiment) -> float:
     return flops / product_rate(
         model.precision, model.device, model.shape.d_model, model.shape.d_mlp
     )
+
+
+def processor() -> dict[str, bool]:
+    return {"bfloat16": is_native(torch.bfloat16, torch.device("cpu"))}
 
 
 def request(

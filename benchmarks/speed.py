@@ -23,7 +23,8 @@ HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LEVELS = ("node", "neuron", "edge")
 OURS = Path(sys.executable).with_name("circuitkit")
-AUTO_CIRCUIT_BATCHES = (4, 8, 32)
+AUTO_CIRCUIT_BATCHES = (8, 32)
+FIVE = {"ig_steps": 5}
 PEER_ALGORITHMS = """eap eap-ig eap-ig-activations eap-clean-corrupted eap-exact atp-gd eap-gp relp
 peap eap-ifr acdc ibcircuit cdt""".split()
 
@@ -101,50 +102,59 @@ class Bench:
 
     def ratios(self) -> None:
         exact, short = {"precision": "float32"}, self.task("short", 128)
-        node = self.ours("attribution", "example", 128, repeats=5, **exact)
-        edge = self.ours("attribution", "short", 128, level="edge", repeats=3, curve=True, **exact)
+        edge = self.ours("attribution", "short", 128, level="edge", repeats=3, **exact)
+        five = self.ours("attribution", "short", 128, level="edge", curve=True, **exact | FIVE)
         others = [
-            self.peer("auto-circuit", folder=short.parent, batch_size=size, curve=True)
+            self.peer("auto-circuit", folder=short.parent, batch_size=size, curve=size == 32)
             for size in AUTO_CIRCUIT_BATCHES
         ]
-        other, other_curve = min(others, key=itemgetter("seconds")), min(o["curve"] for o in others)
+        other = min(others, key=itemgetter("seconds"))
         command = statistics.median(self.discover(short) for _ in range(3))
         peer_command = self.peer_discover(short)
         assert isinstance(peer_command, float), f"CircuitKit 0.2.0 {peer_command}"
-        no_start = self.ours("attribution", "no-start", 128, repeats=3, **exact)
-        few, many = (
-            self.ours("attribution", "short", n, repeats=r, **exact)
-            for n, r in ((128, 3), (1280, 1))
-        )
         rows = [
-            ("Node `eap-ig` ÷ the floor, example rows, s", node["seconds"], node["floor"]),
-            ("The same on `short` rows, s", few["seconds"], few["floor"]),
-            ("auto-circuit's edge scores ÷ ours, s", other["seconds"], edge["seconds"]),
-            ("The same against our first run, s", other["seconds"], edge["first"]),
-            ("Our peak memory there ÷ auto-circuit's, GB", edge["peak"] / 1e9, other["peak"] / 1e9),
-            ("auto-circuit's edge curve ÷ ours, s", other_curve, edge["curve"]),
+            ("auto-circuit's edge scores ÷ ours by default, s", other["seconds"], edge["seconds"]),
+            ("The same at five points each, s", other["seconds"], five["seconds"]),
+            (
+                "Our default's peak memory ÷ auto-circuit's, GB",
+                edge["peak"] / 1e9,
+                other["peak"] / 1e9,
+            ),
+            ("auto-circuit's edge curve ÷ ours, s", others[-1]["curve"], five["curve"]),
             ("CircuitKit 0.2.0's `discover-yaml` ÷ ours, s", peer_command, command),
-            ("No shared start ÷ the floor, s", no_start["seconds"], no_start["floor"]),
-            ("1,280 rows ÷ 128, s", many["seconds"], few["seconds"]),
-            ("1,280 rows ÷ 128, GB", many["peak"] / 1e9, few["peak"] / 1e9),
         ]
         table(
-            "Beside the floor and the peers",
+            "Beside the peers",
             ["Measure", "First", "Second", "Ratio"],
             [(*row, row[1] / row[2]) for row in rows],
         )
         table(
             "auto-circuit by batch size",
-            ["Batch", "Scores, s", "Curve, s", "Peak GB"],
+            ["Batch", "Scores, s", "Peak GB"],
             [
-                (size, found["seconds"], found["curve"], found["peak"] / 1e9)
+                (size, found["seconds"], found["peak"] / 1e9)
                 for size, found in zip(AUTO_CIRCUIT_BATCHES, others, strict=True)
             ],
         )
 
+    def evaluating(self) -> None:
+        def row(level: str) -> tuple[Any, ...]:
+            flags = OURS, "discover", "-m", "gpt2", "-t", "ioi", "-l", level, "-s", 0.3
+            plain = min(self.command(*flags, "-o", "plain.pt") for _ in range(2))
+            evaluated = self.command(*flags, "-o", f"{level}.pt", "--evaluate")
+            report = self.command(OURS, "report", f"{level}.pt")
+            return level, plain, evaluated, report, (evaluated + report) / plain
+
+        table(
+            "Whole commands on GPT-2's `ioi`, in seconds",
+            ["Level", "discover -s 0.3", "With --evaluate", "Then report", "Both ÷ the first"],
+            map(row, ("node", "edge")),
+        )
+
     def inputs(self) -> None:
         def row(model: str, shape: str, rows: int, level: str, precision: str) -> tuple[Any, ...]:
-            found = self.ours("attribution", shape, rows, model, level=level, precision=precision)
+            keys = {"level": level, "precision": precision} | FIVE
+            found = self.ours("attribution", shape, rows, model, **keys)
             taken, name = found["seconds"], model.rpartition("/")[2]
             return (
                 name,
@@ -158,20 +168,14 @@ class Bench:
             )
 
         cases = [
-            *(("gpt2", "short", rows, "node", "bfloat16") for rows in (16, 128, 1280)),
-            *(("gpt2", "short", 128, level, "bfloat16") for level in LEVELS[1:]),
-            *(
-                ("gpt2", shape, n, "node", p)
-                for shape, n in (("long", 16), ("unequal", 128))
-                for p in ("float32", "bfloat16")
-            ),
-            ("gpt2", "long", 4, "edge", "float32"),
-            *((SMOL, "short", 128, level, "float32") for level in ("node", "edge")),
-            *(
-                (SMOL, shape, n, "node", "bfloat16")
-                for shape, n in (("short", 16), ("short", 128), ("long", 4), ("unequal", 128))
-            ),
+            *(("gpt2", "short", rows, "node", "float32") for rows in (16, 128, 512)),
+            *(("gpt2", "short", 128, level, "float32") for level in LEVELS[1:]),
+            ("gpt2", "long", 8, "node", "float32"),
+            ("gpt2", "unequal", 128, "node", "float32"),
+            (SMOL, "short", 64, "edge", "float32"),
         ]
+        if self.case("processor")["bfloat16"]:
+            cases += [("gpt2", "short", 128, level, "bfloat16") for level in LEVELS]
         header = ["Model", "Prompts", "Rows", "Level", "Precision", "Seconds", "× floor", "Peak GB"]
         table("eap-ig by input", header, (row(*case) for case in cases))
 
@@ -205,7 +209,7 @@ class Bench:
         commands = {
             "all quick pillars": ("evaluate", "-a", "ours.pt", "-n", 16),
             "report": ("report", "ours.pt", "-r", "ours_report.json"),
-            "prune and export": ("prune", "-a", "ours.pt", "--scope", "heads", "-o", "checkpoint"),
+            "prune, repair and export": ("prune", "-a", "ours.pt", "--scope", "heads", "-o", "out"),
         }
         timed = {name: self.command(OURS, *words) for name, words in commands.items()}
         table(
@@ -266,7 +270,7 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["ratios", "inputs", "algorithms", "stages", "patching", "explaining", "types"]
+    sections = "ratios inputs evaluating algorithms stages patching explaining types".split()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"by default {', '.join(sections)}")
     parser.add_argument("--peers", type=Path, required=True, help="holds each peer's environment")

@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import huggingface_hub
 import pytest
 from hypothesis import settings
 
@@ -14,6 +15,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100
 )
 settings.load_profile("seeded")
+
+# The hub's HTTP client overflows on a wait of 25 days or more.
+hub_constants = huggingface_hub.constants
+hub_constants.HF_HUB_ETAG_TIMEOUT = min(hub_constants.HF_HUB_ETAG_TIMEOUT, 10**6)
 
 
 @pytest.fixture(autouse=True)

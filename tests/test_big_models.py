@@ -1,8 +1,10 @@
 """Short memory, spread weights, and graphs of millions of edges."""
 
+import gc
 import itertools
 import json
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -272,3 +274,14 @@ def test_an_8b_models_edges_need_no_object_each(tmp_path):
     written = json.loads(Path("deep_scores.json").read_text())
     assert written["scores"] is None and Path("deep_scores.json").stat().st_size < 2**20
     assert {name: written["strongest"][name] for name in circuit.top(3)} == circuit.top(3)
+
+
+def test_an_unused_model_is_freed_before_the_next_is_loaded(monkeypatch):
+    monkeypatch.setattr("circuitkit.models.kernels.memory.WORTH_COLLECTING", 0)
+    gc.disable()
+    try:
+        first = weakref.ref(tiny.wrap(tiny.stock("llama")).twin)
+        tiny.wrap(tiny.stock("llama"))
+    finally:
+        gc.enable()
+    assert first() is None

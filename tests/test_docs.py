@@ -30,6 +30,8 @@ def test_examples_run(page, monkeypatch):
     monkeypatch.setattr("circuitkit_algos.transfer.study._Study._has_signal", lambda *_: True)
     monkeypatch.setattr("circuitkit.Evaluation.has_signal", True)
     monkeypatch.setattr("circuitkit_algos.applying.general_text.PASSAGE_TOKENS", 16)
+    # The tiny tokenizer leaves a generated task few rows, which the first draws find.
+    monkeypatch.setattr("circuitkit_tasks.generated.splits.MAX_DRAWS", 10_000)
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -122,7 +122,7 @@ def test_the_command_shows_both_texts(able):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "Give a circuit, or else"),
+        ({}, "Give a circuit, or a steering vector"),
         ({"mean": "A0.0"}, "needs a task"),
         ({"zero": "A7.0"}, "There is no 'A7.0'"),
         ({"zero": "A0.0", "mean": "A0.*"}, "A0.0 cannot take its mean and also"),

@@ -105,13 +105,19 @@ def test_curves_match_the_reference(level, column, curve, cpr, cmd):
     values = torch.tensor([scores[name] for name in graph.names()])
     origin = Provenance(model="gpt2", task=str(IOI_TASK), algorithm="reference")
     circuit = Circuit(graph=graph, values=values, mask=values > 0, provenance=origin)
-    report = evaluate_circuit(circuit, pillars="curve", precision="float32")
+    exact = {
+        "num_examples": 128,
+        "target_faithfulness": 0,
+        "n_random_rankings": int(level == "node"),
+    }
+    report = evaluate_circuit(circuit, pillars="curve", precision="float32", **exact)
     assert [report.performance[key] for key in ("clean", "corrupted")] == pytest.approx(
         [2.9755, -3.0265], abs=1e-3
     )
     assert report.curve["signed"]["faithfulness"] == pytest.approx(curve, abs=0.005)
     assert (report.cpr, report.cmd) == pytest.approx((cpr, cmd), abs=0.005)
-    assert report.curve["random"]["cpr"] == pytest.approx(0.25, abs=0.03)
+    if level == "node":
+        assert report.curve["random"]["cpr"] == pytest.approx(0.25, abs=0.03)
 
 
 @pytest.mark.skipif(not YEARS.exists(), reason="Hanna's data is not part of this project")

@@ -52,7 +52,7 @@ def test_a_run_loads_once_and_writes_everything(pipeline_file, monkeypatch):
     card = Path("checkpoints/pruned/README.md").read_text()
     assert all(
         text in card
-        for text in ("logit_diff", "Accuracy", "Loss on", "Parameters", "Bytes", "Tokens per")
+        for text in ("logit_diff", "Accuracy", "Loss on", "Parameters", "Bytes", "Speed")
     )
     assert str(Path.cwd().parent.parent) not in card
 

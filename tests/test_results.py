@@ -288,7 +288,8 @@ def test_running_out_of_memory_while_timing_keeps_the_export(able, monkeypatch):
         torch.empty(2**50, dtype=torch.uint8)
 
     monkeypatch.setattr("circuitkit_algos.export.huggingface._tokens_per_second", too_large)
-    said = cli("prune", "-a", able(8).artifact_path, "--repair", "none", "-o", "out").stdout
+    neurons = able(8, discovery__level="neuron").artifact_path
+    said = cli("prune", "-a", neurons, "--repair", "none", "-o", "out").stdout
     assert "for lack of memory" in said and Path("out/model.safetensors").exists()
 
 

@@ -13,6 +13,7 @@ from circuitkit_algos.applying.general_text import Passage
 TASK_WEIGHT = 0.25
 """How much the divergence at the task's answers counts, beside that on general text."""
 
+Change = contextlib.AbstractContextManager[None]
 Text = tuple[Passage, int]
 """Some tokens, and after how many of the last ones the next is predicted."""
 
@@ -38,15 +39,29 @@ def log_probabilities(model: Model, texts: Sequence[Text]) -> Tensor:
         return twin(input_ids=tokens.to(model.device), use_cache=False).logits[0].log_softmax(-1)
 
 
-def divergence(
-    teacher: Model,
-    model: Model,
-    texts: Sequence[Text],
-    changing: contextlib.AbstractContextManager[None] | None = None,
-) -> Tensor:
-    """Return the mean KL divergence from the teacher to the model, which runs within `changing`."""
+def pooled(log_probabilities: Tensor, tokens: Tensor) -> Tensor:
+    """Return the [prediction] log-probability of [prediction, k] sets of tokens, padded with -1."""
+    own = log_probabilities.gather(1, tokens.clamp(min=0))
+    return own.masked_fill(tokens < 0, -torch.inf).logsumexp(1)
+
+
+def mean_kl(wanted: Tensor, found: Tensor) -> Tensor:
+    """Return the mean KL divergence between two sets of [prediction, class] log-probabilities."""
+    return torch.linalg.vecdot(wanted.exp(), wanted - found).mean()
+
+
+def side_by_side(
+    teacher: Model, model: Model, texts: Sequence[Text], changing: Change | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return both models' `log_probabilities`. The second runs within `changing`."""
     with torch.no_grad():
         wanted = log_probabilities(teacher, texts)
     with changing or contextlib.nullcontext():
-        found = log_probabilities(model, texts)
-    return torch.linalg.vecdot(wanted.exp(), wanted - found).mean()
+        return wanted, log_probabilities(model, texts)
+
+
+def divergence(
+    teacher: Model, model: Model, texts: Sequence[Text], changing: Change | None = None
+) -> Tensor:
+    """Return the mean KL divergence from the teacher to the model."""
+    return mean_kl(*side_by_side(teacher, model, texts, changing))

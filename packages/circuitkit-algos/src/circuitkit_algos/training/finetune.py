@@ -17,7 +17,12 @@ from circuitkit_algos.applying.baselines import random_scores, with_baselines
 from circuitkit_algos.applying.general_text import effects_of, general_text
 from circuitkit_algos.applying.layers import protected_layers
 from circuitkit_algos.applying.options import Finetune
-from circuitkit_algos.applying.predictions import at_every_token, divergence, log_probabilities
+from circuitkit_algos.applying.predictions import (
+    at_every_token,
+    divergence,
+    log_probabilities,
+    pooled,
+)
 from circuitkit_algos.applying.weight_parts import WeightParts, as_parts_of_weights, check_circuit
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
@@ -89,8 +94,7 @@ def _surprise(model: Model, examples: Sequence[Example]) -> Tensor:
     """The mean over examples of the answer's negative log-probability."""
     right = Targets.of(examples, model.device).right
     found = log_probabilities(model, [(e.clean, len(e.targets)) for e in examples])
-    at_answers = found.gather(1, right.clamp(min=0)).masked_fill(right < 0, -torch.inf)
-    return -at_answers.logsumexp(1).sum() / len(examples)
+    return -pooled(found, right).sum() / len(examples)
 
 
 @with_baselines

@@ -2,11 +2,13 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
-from circuitkit import InputError, Job, Outcome
+from circuitkit import Example, InputError, Job, Outcome
+from circuitkit.engine.readout import Targets
 from circuitkit_algos.applying.baselines import sublayer_scores, with_baselines
 from circuitkit_algos.applying.general_text import effects_of, general_text, name_of
 from circuitkit_algos.applying.options import Heal
@@ -15,10 +17,16 @@ from circuitkit_algos.applying.predictions import (
     at_answers,
     at_every_token,
     divergence,
+    mean_kl,
+    pooled,
+    side_by_side,
 )
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
 
+CONTEST_WEIGHT = 1.0
+"""How much the odds of the answer against the foil count. The likeliest tokens would hide them."""
+TASK_BATCHES = 1
 WRITING_SHARE = 0.3
 """The most of the time that goes to writing general text."""
 
@@ -35,6 +43,17 @@ def _trained(job: Job, options: Heal) -> list[Part]:
     return found
 
 
+def _task_loss(job: Job, adapters: Adapters, examples: Sequence[Example]) -> Tensor:
+    both = side_by_side(job.original, job.model, at_answers(examples), adapters.applied())
+    by_prompt = [e for e in examples for prompt in (e.clean, e.corrupted) if prompt]
+    targets, loss = Targets.of(by_prompt, job.model.device), TASK_WEIGHT * mean_kl(*both)
+    if not (has_foil := targets.wrong[:, 0] >= 0).any():
+        return loss
+    sides = targets.right[has_foil], targets.wrong[has_foil]
+    contests = (torch.stack([pooled(own[has_foil], side) for side in sides], 1) for own in both)
+    return loss + CONTEST_WEIGHT * mean_kl(*(own.log_softmax(1) for own in contests))
+
+
 @with_baselines
 def heal(job: Job, options: Heal) -> Outcome:
     """Train, merge the changes into the weights, and measure."""
@@ -47,11 +66,11 @@ def heal(job: Job, options: Heal) -> Outcome:
     )
     draws = random.Random(job.seed)
     text = endless(at_every_token(fitting), options.batch_size, draws)
-    task = endless(at_answers(job.fitting_rows.examples), 2 * options.batch_size, draws)
+    task = endless(job.fitting_rows.examples, TASK_BATCHES * options.batch_size, draws)
 
     def losses() -> Iterator[Tensor]:
         yield divergence(job.original, job.model, next(text), adapters.applied())
-        yield TASK_WEIGHT * divergence(job.original, job.model, next(task), adapters.applied())
+        yield _task_loss(job, adapters, next(task))
 
     steps = train(adapters, losses, len(fitting), options, start + seconds, job.monitor)
     healed = job.changed(adapters.merged())

@@ -22,6 +22,7 @@ from circuitkit.engine.checks import (
 )
 from circuitkit.models.anatomy.finding import find_layout
 from circuitkit.models.anatomy.observing import observe
+from circuitkit.models.kernels.memory import LEFTOVERS
 from circuitkit.models.model import Ability, Model
 from circuitkit.models.own_forward import as_published
 from circuitkit.models.parts.block import Block
@@ -82,6 +83,8 @@ def proved_model(
 
     Where it shares weights with a model `like` it, it shares their copies too.
     """
+    LEFTOVERS.free()
+    LEFTOVERS.note(stock.parameters())
     with refusing(name, "", "its own forward pass fails on a short prompt"):
         seen = observe(stock, device)
     with refusing(name, "", "the engine fails on it", ADVICE):

@@ -10,6 +10,7 @@ from circuitkit.config.sections import ModelConfig
 from circuitkit.engine.proving import proved_model
 from circuitkit.errors import InputError
 from circuitkit.graph.scored import ScoredGraph
+from circuitkit.models.kernels.memory import LEFTOVERS
 from circuitkit.models.kernels.products import default_torch_modes, is_native
 from circuitkit.models.model import Model
 from circuitkit.models.sources.adapters import has_adapter
@@ -33,6 +34,7 @@ def load_model(
     `frugal` model holds no copy of its weights, which suits a job of few passes.
     """
     monitor.progress(f"Loading {config.name}", 0)
+    LEFTOVERS.free()
     given, tokenizer, device = load_parts(config, monitor, stock, tokenizer)
     try:
         stock = plain_model(given, config.name, device, monitor)

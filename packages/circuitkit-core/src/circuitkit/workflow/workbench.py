@@ -15,6 +15,7 @@ from circuitkit.data.task import Task
 from circuitkit.engine.experiment import Experiment
 from circuitkit.engine.readiness import make_ready
 from circuitkit.errors import InputError
+from circuitkit.models.kernels.memory import LEFTOVERS
 from circuitkit.models.kernels.products import default_torch_modes
 from circuitkit.models.model import Model
 from circuitkit.models.sources.loading import load_config
@@ -163,6 +164,7 @@ class Workbench:
         if is_spread(self.model.stock):
             raise InputError(NEEDS_ONE_DEVICE)
         check_fit(circuit, self.model, allow_other_weights)
+        LEFTOVERS.free()
         model = changed or self._fresh_model()
         return Job(circuit, task_for(circuit, task), self.model, model, self.monitor)
 

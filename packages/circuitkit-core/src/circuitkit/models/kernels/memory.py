@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import attrs
@@ -13,6 +13,7 @@ from circuitkit.errors import is_out_of_memory
 from circuitkit.processes import on_this_machine
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+WORTH_COLLECTING = 2**26
 
 
 def free_bytes(device: torch.device) -> int:
@@ -51,3 +52,27 @@ def attempt[T](work: Callable[[], T]) -> T | OutOfMemory:
     gc.collect()  # only now is the traceback gone, which held the pass's tensors
     torch.cuda.empty_cache()
     return OutOfMemory()
+
+
+@attrs.define
+class Leftovers:
+    """Frees models that are no longer used, before another takes memory.
+
+    A twin's modules and hooks refer to each other, so only a full collection frees them. Python
+    counts objects and not bytes, and may put that off for many models.
+    """
+
+    may_be_large: bool = False
+
+    def note(self, weights: Iterable[torch.Tensor]) -> None:
+        """Take note of a new model's weights."""
+        self.may_be_large |= sum(weight.nbytes for weight in weights) > WORTH_COLLECTING
+
+    def free(self) -> None:
+        """Collect, if a large model has been made since the last time."""
+        if self.may_be_large:
+            self.may_be_large = False
+            gc.collect()
+
+
+LEFTOVERS = Leftovers()
