@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from circuitkit import InputError
+from census.tiny_models import tiny_model
+from circuitkit import InputError, Pipeline
 
 import tiny
 from applying import QUICK, TOKENS, WIDE, discovered, exported, short_passages  # noqa: F401
@@ -73,7 +74,9 @@ def test_pruning_copies_only_what_changes_until_the_model_is_handed_out():
     before = stock(TOKENS).logits
     pipeline = discovered(stock, "neuron").prune(0.3, "mlp", **QUICK)
     held = {weight.data_ptr() for weight in stock.parameters()}
-    new = [n for n, w in pipeline.engine.stock.named_parameters() if w.data_ptr() not in held]
+    new = [
+        n for n, w in pipeline._changes.model.stock.named_parameters() if w.data_ptr() not in held
+    ]
     assert new and all("o_proj" in name or "down_proj" in name for name in new)
     for weight in pipeline.pruned_model.parameters():
         weight.data.zero_()
@@ -84,5 +87,29 @@ def test_editing_the_original_in_place_leaves_no_half_edited_model_to_export():
     stock = tiny.stock("llama")
     pipeline = discovered(stock).prune(0.3, "heads", repair="none")
     stock.lm_head.weight.data *= 2
-    with pytest.raises(InputError, match="nothing to export"):
+    with pytest.raises(InputError, match="another model"):
         pipeline.export("out")
+    keys = {"tokenizer": tiny.tokenizer(), "allow_other_weights": True}
+    pipeline = Pipeline.from_artifact(pipeline.circuit, stock, **keys).prune(repair="none")
+    stock.lm_head.weight.data *= 2
+    with pytest.raises(InputError, match="edited in place"):
+        pipeline.quantize()
+
+
+def test_an_edit_to_the_latest_copy_is_exported_and_one_to_an_earlier_copy_is_not():
+    pipeline = discovered(tiny.stock("llama")).prune(0.2, "heads", repair="none")
+    first, head = pipeline.pruned_model, pipeline.model.lm_head.weight.detach().clone()
+    pipeline.prune(0.2, "heads", repair="none")
+    first.lm_head.weight.data.zero_()
+    assert torch.equal(exported(pipeline).lm_head.weight, head)
+    pipeline.engine.stock.lm_head.weight.data *= 3
+    assert torch.equal(exported(pipeline).lm_head.weight, 3 * head)
+    assert torch.equal(pipeline.model.lm_head.weight, head)
+
+
+def test_a_budget_that_the_checkpoint_would_miss_is_refused():
+    pipeline = discovered(tiny_model("diffllama")).prune(size=0.85, protect_layers=[-1], **QUICK)
+    with pytest.raises(InputError, match="budget cannot be met"):
+        pipeline.export("out")
+    with pytest.raises(InputError, match="then quantize"):
+        discovered(tiny.stock("llama")).quantize(**QUICK).prune(size=0.9, **QUICK)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from census.tiny_models import tiny_model
 from circuitkit import InputError
 
 import tiny
@@ -66,3 +67,23 @@ def test_baselines_are_reported_and_protected_layers_stay():
     assert sum("Loss on general" in name for name in pipeline.outcomes[0].effects) == 3
     with pytest.raises(InputError, match="nothing to train"):
         pipeline.selective_finetune(protect_layers=[0, 1, 2])
+
+
+def test_healing_aims_at_the_fine_tuned_model():
+    pipeline = discovered(tiny.stock("llama"))
+    pipeline.selective_finetune(1, epochs=20, learning_rate=0.02, general_weight=0)
+    pipeline.prune(0.2, "heads", repair="none").export("out")
+    pipeline.heal(epochs=10, learning_rate=0.01, **QUICK)
+    tuned, healed = (next(iter(pipeline.outcomes[i].effects.values()))[1] for i in (0, -1))
+    assert healed > 0.7 * tuned > 1
+    with pytest.raises(InputError, match="undo its fine-tuning"):
+        pipeline.heal("out")
+
+
+def test_what_cannot_be_trained_is_not_named_as_trained():
+    pipeline = discovered(tiny_model("mixtral")).prune(0.5, "heads", repair="none")
+    removed, trained = (
+        set(pipeline.selective_finetune(0.25, epochs=1, **QUICK).outcomes[i].values[key])
+        for i, key in ((0, "removed"), (1, "trained"))
+    )
+    assert len(trained) == 4 and not removed & trained and all(name[0] == "A" for name in trained)

@@ -167,7 +167,11 @@ def generate(
         raise InputError("Patching needs a corrupted prompt, and no other intervention takes one")
     if steering is not None:
         vector = SteeringVector.load(steering)
-        model = vector.model if model is None else model
+        if task is not None or spans:
+            raise InputError("A steering vector takes no task and no spans")
+        if model is None:
+            of_model = vector.model | of_model
+            model = of_model.pop("name")
         engine = Setting.load(None, model, None, tokenizer, monitor, **of_model).bench.model
         vector.check_fit(engine, of_model.get("allow_other_weights", False))
         return _steered(prompt, engine, vector, posing, sampling)

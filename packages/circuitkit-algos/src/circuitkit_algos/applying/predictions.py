@@ -50,7 +50,7 @@ def mean_kl(wanted: Tensor, found: Tensor) -> Tensor:
     return torch.linalg.vecdot(wanted.exp(), wanted - found).mean()
 
 
-def side_by_side(
+def both_predictions(
     teacher: Model, model: Model, texts: Sequence[Text], changing: Change | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return both models' `log_probabilities`. The second runs within `changing`."""
@@ -64,4 +64,4 @@ def divergence(
     teacher: Model, model: Model, texts: Sequence[Text], changing: Change | None = None
 ) -> Tensor:
     """Return the mean KL divergence from the teacher to the model."""
-    return mean_kl(*side_by_side(teacher, model, texts, changing))
+    return mean_kl(*both_predictions(teacher, model, texts, changing))

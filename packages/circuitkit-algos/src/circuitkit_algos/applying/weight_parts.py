@@ -48,12 +48,15 @@ class WeightParts:
         return WeightParts(graph, *by_layer(graph, is_meant))
 
     @property
+    def mask(self) -> Tensor:
+        """[component] The same rows end to end, after `input`."""
+        rows = (row for layer in zip(self.heads, self.mlps, strict=True) for row in layer)
+        return torch.cat([torch.zeros(1, dtype=torch.bool), *rows])
+
+    @property
     def names(self) -> list[str]:
         """The names of the components, in the graph's order."""
-        is_meant = torch.cat(
-            [part for layer in zip(self.heads, self.mlps, strict=True) for part in layer]
-        )
-        return self.graph.names(is_meant.nonzero()[:, 0] + 1)
+        return self.graph.names(self.mask)
 
     def __str__(self) -> str:
         has_experts = any(layer.experts for layer in self.graph.shape.by_layer)

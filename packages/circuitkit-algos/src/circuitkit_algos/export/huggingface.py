@@ -21,7 +21,7 @@ from circuitkit.models.sources.quantized import dequantized
 from circuitkit.storage.files import read_json
 from circuitkit_algos.export.card import model_card
 from circuitkit_algos.export.packing import GRIDS, Grid, packable, packed
-from circuitkit_algos.export.shrink import Shrunk
+from circuitkit_algos.export.shrink import MUST_SHRINK, Shrunk
 
 TOLERANCE = 1e-3
 """The reloaded logits may differ by this share of the largest, from summing in another order."""
@@ -107,7 +107,10 @@ def _write(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> None:
     state, quantization = packed(shrunk, grids)
     # Saving refuses sampling settings that loading accepts, such as a lone temperature.
     saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
-    saved.generation_config = transformers.GenerationConfig()
+    saved.generation_config, saved.config = (
+        transformers.GenerationConfig(),
+        copy.deepcopy(saved.config),
+    )
     saved.save_pretrained(folder, state_dict=state)
     generation.to_json_file(folder / "generation_config.json")
     for weights_file in folder.glob("*.safetensors"):  # which only their owner could read
@@ -163,7 +166,9 @@ def _check_range(job: Job, reloaded: Model) -> None:
         )
 
 
-def _smallest_that_reloads(job: Job, grids: Grids, folder: Path) -> tuple[Shrunk, Model, float]:
+def _smallest_that_reloads(
+    job: Job, grids: Grids, folder: Path, must_shrink: bool
+) -> tuple[Shrunk, Model, float]:
     """A layer's function may depend on its index or its sizes, which only its logits show."""
     tried, is_read = [], {name: grid.is_read for name, grid in grids.items()}
     for narrows, drops_blocks in ((True, True), (True, False), (False, False)):
@@ -173,6 +178,12 @@ def _smallest_that_reloads(job: Job, grids: Grids, folder: Path) -> tuple[Shrunk
             reloaded, error = _write_and_reload(job, shrunk, grids, folder)
             if error < math.inf:
                 return shrunk, reloaded, error
+            if must_shrink:
+                raise InputError(
+                    f"The budget cannot be met: the layers of {job.model_name} depend on their "
+                    "index or their size, so a smaller checkpoint computes something else. Prune "
+                    "by sparsity."
+                )
     raise InputError(
         f"The checkpoint of {job.model_name} does not reload as the changed model, and was not kept"
     )
@@ -183,7 +194,8 @@ def export(job: Job, outcomes: Sequence[Outcome], folder: Path) -> Outcome:
     job.monitor.progress("Exporting", 0)
     rounded = {name: grid for o in outcomes for name, grid in o.for_export.get(GRIDS, {}).items()}
     grids = packable(job.model.stock, rounded)
-    shrunk, reloaded, error = _smallest_that_reloads(job, grids, folder)
+    must_shrink = any(outcome.for_export.get(MUST_SHRINK) for outcome in outcomes)
+    shrunk, reloaded, error = _smallest_that_reloads(job, grids, folder, must_shrink)
     is_packed = "quantization_config" in read_json(folder / "config.json")
     _check_range(job, reloaded)
     job.monitor.progress("Exporting", 0.6)

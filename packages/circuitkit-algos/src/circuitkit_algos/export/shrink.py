@@ -21,6 +21,8 @@ from circuitkit.models.parts.mixer import Mixer
 from circuitkit_algos.applying.weight_parts import alive
 
 WIDTH_KEYS = "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim dff".split()
+MUST_SHRINK = "must shrink"
+"""In an outcome's `for_export`: a budget counts on every cut that the config can describe."""
 BLOCK_SIZES = (256, 128, 64, 32)
 """Runtimes quantize a row in blocks. llama.cpp's K-quants need the first, and Q8_0 the last."""
 
@@ -179,11 +181,8 @@ class Shrunk:
         for block, kept in zip(self.blocks, kept_by_block, strict=True):
             assert block.feed_forward
             self._keep(block.w_down, kept, outputs=False)
-            for part in block.feed_forward.projections:
-                if len(part.source) % self.model.shape.d_mlp == 0:
-                    # A fused gate and up projection holds each neuron twice.
-                    rows = torch.arange(len(part.source)).view(-1, self.model.shape.d_mlp)
-                    self._keep(part, rows[:, kept], outputs=True)
+            for part, rows in block.feed_forward.rows_of(kept).items():
+                self._keep(part, rows, outputs=True)
 
     def _ways_to_drop_heads(self) -> Iterator[Callable[[], None]]:
         """Fewer key-value groups, fewer queries in each, or both. The smallest comes first."""
@@ -220,10 +219,7 @@ class Shrunk:
             queries = groups[:, None] * layer.shape[1] + _first(layer[groups], self.heads // count)
             columns = torch.arange(mixer.heads * mixer.d_head).view(mixer.heads, -1)
             self._keep(block.w_o, columns[queries], outputs=False)
-            q, k, v = mixer.split([torch.arange(len(part.source)) for part in mixer.w_qkv])
-            rows = [q[queries].flatten(), k[groups].flatten(), v[groups].flatten()]
-            by_projection = rows if len(mixer.w_qkv) == 3 else [torch.cat(rows).sort().values]
-            for part, index in zip(mixer.w_qkv, by_projection, strict=True):
+            for part, index in zip(mixer.w_qkv, mixer.rows_of(queries, groups), strict=True):
                 self._keep(part, index, outputs=True)
 
     def _drop_blocks(self) -> None:

@@ -1,7 +1,6 @@
 """Discover, evaluate, apply and export on one load of the model, reusing what has not changed."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,7 +30,6 @@ from circuitkit.storage.files import check_writable, read_json
 from circuitkit.storage.keys import inputs_key
 from circuitkit.storage.naming import set_aside, write_beside_earlier
 from circuitkit.storage.native import files_of
-from circuitkit.storage.tensor_file import restoring
 from circuitkit.workflow.circuit import task_for
 from circuitkit.workflow.loading import load_model, model_config_for, name_and_stock
 from circuitkit.workflow.plans.evaluation import EvaluationPlan, plan_evaluation
@@ -43,6 +41,7 @@ from circuitkit.workflow.workbench import RECORD, REUSING
 from circuitkit_algos.explanation.api import explain_in
 from circuitkit_algos.explanation.result import Explanation
 from circuitkit_algos.options import NODES_EXPLAINED, Explain
+from circuitkit_algos.pipeline.changes import Changes
 from circuitkit_algos.pipeline.file import (
     OUTPUT_DIR,
     PipelinePlan,
@@ -56,14 +55,6 @@ from circuitkit_algos.pipeline.sections import CustomData, ExportSection, custom
 from circuitkit_algos.setting import Setting
 
 REPORT = "faithfulness_report.json"
-
-
-def _applied_to(folder: Path) -> list[Outcome]:
-    """What the applications behind one of our checkpoints did, so that the next one says it too."""
-    if not (path := folder / RECORD).is_file():
-        return []
-    with restoring(path):
-        return [Outcome(**each) for each in read_json(path) if "application" in each["values"]]
 
 
 class Pipeline:
@@ -115,11 +106,7 @@ class Pipeline:
         self._circuit: Circuit | None = None
         self._explanation: Explanation | None = None
         self._allow_other_weights = False
-        self._applied: list[Outcome] = []
-        self._changed: Model | None = None
-        """The model as the applications left it. Only this latest copy is held."""
-        self._changed_state: tuple[Any, ...] = ()
-        self._handed_out: Model | None = None
+        self._changes = Changes()
 
     @classmethod
     def from_artifact(
@@ -225,21 +212,15 @@ class Pipeline:
     @property
     def engine(self) -> Model:
         """The model as the applications so far left it, ready for an `Experiment`."""
-        model = self._lend().model
-        if self._changed is None:
-            model.reset()
-        return self._changed or model
+        if self._changes.model:
+            return self._changes.lent(self._job(self._bench))
+        (model := self._lend().model).reset()
+        return model
 
     @property
     def pruned_model(self) -> Any:
-        """The transformers model as the applications left it, with weights of its own, or None."""
-        if (
-            self._changed not in (None, self._handed_out)
-            and (job := self._job(self._bench)).is_changed
-        ):
-            # Until now it has shared the weights that did not change.
-            self._changed = self._handed_out = job.wrap(copy.deepcopy(job.model.stock))
-        return self._changed and self._changed.stock
+        """A copy of the transformers model as the applications left it, or None."""
+        return self._changes.model and self.engine.stock
 
     def discover(self, algorithm: Any = defaults.ALGORITHM, **settings: Any) -> Self:
         """Find the circuit. `settings` are those of `circuitkit.discover`, less the model's."""
@@ -281,12 +262,13 @@ class Pipeline:
         loaded = load_model(config, self.monitor)
         if loaded.tokenizer.get_vocab() != self._bench.model.tokenizer.get_vocab():
             raise InputError(f"{pruned} has another vocabulary than {self._config.name}")
-        earlier = self.outcomes, self._applied, self._changed
-        self.outcomes, self._applied, self._changed = [], _applied_to(Path(pruned)), loaded
+        earlier = self.outcomes, self._changes
+        self._changes = Changes.of_checkpoint(Path(pruned), loaded)
+        self.outcomes = list(self._changes.applied)
         try:
             return self.apply("heal", **options)
         except BaseException:
-            self.outcomes, self._applied, self._changed = earlier
+            self.outcomes, self._changes = earlier
             raise
 
     def quantize(
@@ -372,7 +354,6 @@ class Pipeline:
             config = attrs.evolve(self._config, adapter=None)  # the given model has it
             self._loaded = Workbench(config, self.monitor, model.given, model.tokenizer)
             self._explanation = None
-            self._drop_what_the_edit_reached()
         else:
             return self._loaded
         self._model_state = self._loaded.model.state() if self._is_lent else ()
@@ -384,13 +365,6 @@ class Pipeline:
         if not self._is_lent:
             self._is_lent, self._model_state = True, bench.model.state()
         return bench
-
-    def _drop_what_the_edit_reached(self) -> None:
-        """A changed model shares weights with the original, and so an edit to those in place."""
-        is_shared = self._changed is not self._handed_out
-        if self._changed and is_shared and self._changed.state() != self._changed_state:
-            self.outcomes, self._applied, self._changed = [], [], None
-            self.monitor.note("The model was edited, so the applications must be run again.")
 
     def _key(self, bench: Workbench, *inputs: Any) -> str | None:
         circuit = self.circuit
@@ -404,7 +378,7 @@ class Pipeline:
 
     def _discover(self, request: Discovery) -> None:
         self.task, self.report, self._explanation = request.task, None, None
-        self.outcomes, self._applied, self._changed = [], [], None
+        self.outcomes, self._changes = [], Changes()
         self._circuit = self._bench.circuit(request, "discovery")
         self.written += files_of(self._circuit)[:1]
         self._set_aside_old_report()
@@ -441,7 +415,8 @@ class Pipeline:
         self.written += [page] * (page not in self.written)
 
     def _job(self, bench: Workbench) -> Job:
-        return bench.job(self.circuit, self.task, self._changed, self._allow_other_weights)
+        job = bench.job(self.circuit, self.task, self._allow_other_weights)
+        return self._changes.continued(job, may_be_edited=self._is_lent)
 
     @first_process_only
     def _apply(self, step: Step) -> None:
@@ -449,22 +424,17 @@ class Pipeline:
         outcome = bench.apply(self._job(bench), *step)
         if outcome.files:
             self.written += write_beside_earlier(self.output_dir, outcome.files)
-        if outcome.model:
-            self._changed, self._handed_out = outcome.model, None
-            self._changed_state = outcome.model.state()
-        self._applied.append(attrs.evolve(outcome, model=None))
-        self.outcomes.append(self._applied[-1])
+        self._changes.add(outcome)
+        self.outcomes.append(self._changes.applied[-1])
 
     @first_process_only
     def _export(self, export: ExportSection) -> None:
-        bench = self._changed and self._bench
-        if not (bench and self._changed):
+        if self._changes.model is None:
             raise InputError(
                 "There is nothing to export: no application, such as prune, has changed the model"
             )
-        self.outcomes.append(
-            bench.export(self._job(bench), self._applied, export.folder, export.format)
-        )
+        bench, applied = self._bench, self._changes.applied
+        self.outcomes.append(bench.export(self._job(bench), applied, export.folder, export.format))
         self.written.append(export.folder)
 
     @first_process_only

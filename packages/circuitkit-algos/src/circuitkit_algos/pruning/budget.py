@@ -24,6 +24,7 @@ from circuitkit_algos.applying.predictions import (
     at_every_token,
     divergence,
 )
+from circuitkit_algos.export.packing import GRIDS
 from circuitkit_algos.export.shrink import BLOCK_SIZES, Shrunk, is_empty, padded_width
 from circuitkit_algos.levels.neurons import Neurons
 from circuitkit_algos.pruning.removal import Removal, choose
@@ -72,7 +73,9 @@ def _drop_order(job: Job, options: Prune, passages: list[Passage]) -> list[int]:
             turns[block.index] += float((1 - likeness) @ streams.emphasis)
     if options.guide != "none":
         needs = sublayer_scores(job, options.guide)[1:].view(-1, 2).sum(1)
-        turns[needs.topk(int(SPARED_BLOCKS * len(needs))).indices] += turns.max()
+        count = math.ceil(SPARED_BLOCKS * len(needs)) if job.circuit.has_scores else len(needs)
+        strongest = needs.topk(count).indices
+        turns[strongest[needs[strongest] > 0]] += turns.max()
     live = [layer for layer in turns.argsort().tolist() if not is_empty(model.blocks[layer])]
     return [
         layer
@@ -110,19 +113,25 @@ class _Planner:
         place = bisect.bisect(widths, False, key=lambda w: not self._fits(_Plan(dropped, w)))
         return _Plan(dropped, widths[place - 1]) if place else None
 
-    def removal(self, plan: _Plan) -> Removal:
-        """Return what a plan takes out."""
-        job, options = self.job, attrs.evolve(self.options, size=None, speedup=None, scope="mlp")
-        parts = job.circuit
-        if parts.graph.positions or not isinstance(parts.graph, Neurons):
-            graph = graph_at("neuron" if self.is_even else "node", job.model.shape)
-            values, mask = torch.zeros(graph.size), torch.ones(graph.size, dtype=torch.bool)
-            parts = Circuit(graph=graph, values=values, mask=mask, provenance=parts.provenance)
-            options = attrs.evolve(options, guide="none")
-        going = sum(max(0, live - plan.width) for live in self.live)
+    def _narrowing(self, width: int) -> Removal:
+        """Choose the neurons as a sparsity does. A circuit that scores none has no say in them."""
+        job, circuit = self.job, self.job.circuit
+        going = sum(max(0, live - width) for live in self.live)
         # Half a neuron more, so that rounding the product down gives the count.
         sparsity = going and (going + 0.5) / (self.full * len(self.live))
-        removal = choose(job, attrs.evolve(options, sparsity=sparsity), parts)
+        options = attrs.evolve(
+            self.options, size=None, speedup=None, sparsity=sparsity, scope="mlp"
+        )
+        if isinstance(circuit.graph, Neurons):
+            return choose(job, options)
+        graph = graph_at("neuron" if going else "node", job.model.shape)
+        values, mask = torch.zeros(graph.size), torch.ones(graph.size, dtype=torch.bool)
+        unscored = Circuit(graph=graph, values=values, mask=mask, provenance=circuit.provenance)
+        return choose(job, attrs.evolve(options, guide="none"), unscored)
+
+    def removal(self, plan: _Plan) -> Removal:
+        """Return what a plan takes out."""
+        job, removal = self.job, self._narrowing(plan.width)
         for layer in plan.dropped:
             removal.heads[layer].fill_(True)
             removal.mlps[layer].fill_(True)
@@ -149,20 +158,25 @@ def _trial_divergence(job: Job, options: Prune, removal: Removal, passages: list
     repairs = options.repair != "none"
     weights = repaired(job, removal, fitting) if repairs else zeroed(job.model.blocks, removal)
     pruned = job.changed(weights)
-    on_text = divergence(job.original, pruned, at_every_token(judging))
-    on_task = divergence(job.original, pruned, at_answers(job.fitting_rows.examples[:TRIAL_ROWS]))
+    on_text = divergence(job.teacher, pruned, at_every_token(judging))
+    on_task = divergence(job.teacher, pruned, at_answers(job.fitting_rows.examples[:TRIAL_ROWS]))
     return float(on_text + TASK_WEIGHT * on_task)
 
 
 @torch.no_grad()
 def within_budget(job: Job, options: Prune, passages: list[Passage]) -> tuple[Removal, str]:
     """Return the removal that meets the budget at least cost, and what was tried."""
+    if any(GRIDS in outcome.for_export for outcome in job.earlier):
+        raise InputError(
+            "Pruning would unpack the rounded weights; prune to a budget, then quantize"
+        )
     planner, tried = _Planner(job, options), dict[_Plan, float]()
     plans = list(_plans(planner, _drop_order(job, options, passages[:TRIAL_PASSAGES])))
     if not plans:
         raise InputError(
             "No checkpoint that this model's config can describe is that small or fast. The "
-            "embeddings stay, as do one block and any protected layers; ask for less, or quantize."
+            "embeddings stay, as do one block, protected layers and blocks with experts, and a "
+            "protected layer keeps every MLP's width. Ask for less, or give a sparsity."
         )
     best = plans[0]
     for plan in plans if len(plans) > 1 else ():

@@ -6,6 +6,7 @@ from circuitkit_algos.applying.general_text import check_text, effects_of, gener
 from circuitkit_algos.applying.layers import protected_layers
 from circuitkit_algos.applying.options import Prune
 from circuitkit_algos.applying.weight_parts import check_circuit, is_in_weights
+from circuitkit_algos.export.shrink import MUST_SHRINK
 from circuitkit_algos.pruning.budget import within_budget
 from circuitkit_algos.pruning.removal import choose
 from circuitkit_algos.pruning.repair import repaired, zeroed
@@ -41,7 +42,8 @@ def _prune(job: Job, options: Prune) -> Outcome:
     if tried:
         lines["Blocks against width"] = tried
     effects = effects_of(job, pruned, held_out, options.text) if options.measure else {}
-    return Outcome(model=pruned, lines=lines, effects=effects, values={"removed": removal.names})
+    values, promise = {"removed": removal.names}, {MUST_SHRINK: options.has_budget}
+    return Outcome(model=pruned, lines=lines, effects=effects, values=values, for_export=promise)
 
 
 def prune(job: Job, options: Prune) -> Outcome:

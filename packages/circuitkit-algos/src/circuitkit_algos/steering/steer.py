@@ -1,6 +1,7 @@
 """The `steer` application: add the difference between two sets of texts at the circuit's heads."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ def _circuit_heads(job: Job, options: Steer) -> Tensor:
         if others := list(itertools.compress(nodes.names, is_chosen & ~nodes.is_head)):
             raise InputError(f"heads: {others[0]} is not a head")
         return is_chosen.nonzero()[:, 0]
+    if not circuit.has_scores and (options.top or options.threshold):
+        raise InputError("top and threshold go by scores, and this circuit has none; name `heads`")
     strength = circuit.graph.per_node(circuit.values).abs().nan_to_num(0)
     is_chosen = nodes.is_head & circuit.kept_nodes() & (strength >= options.threshold)
     if not is_chosen.any():
@@ -106,6 +109,12 @@ class _Study:
         check_experiment(experiment)
         return experiment.but(batch_size=self.options.batch_size)
 
+    def _model_keys(self) -> dict[str, Any]:
+        name, found_with = self.job.original.name, self.job.circuit.provenance.found_with
+        if name != self.job.circuit.model_name:
+            return {"name": name}
+        return {"name": name, "revision": found_with.revision, "adapter": found_with.adapter}
+
     def vector(self, guide: Guide) -> SteeringVector:
         """Return the difference at some heads. Others' is scaled to the length of the circuit's."""
         job, heads = self.job, _heads(self.job, self.options, guide)
@@ -121,8 +130,8 @@ class _Study:
             pushes=pushes,
             heads=[nodes.names[head] for head in heads.tolist()],
             coefficient=self.options.coefficient,
-            model=job.original.name,
-            model_fingerprint=model.fingerprint,
+            model=self._model_keys(),
+            model_fingerprint=None if job.is_changed else model.fingerprint,
             prompt_format=self.prompt_format,
         )
         if guide == "circuit":
@@ -132,7 +141,10 @@ class _Study:
 
     def curve(self, vector: SteeringVector, passages: list[Passage]) -> list[dict[str, float]]:
         """Return the effect and the rise in loss at each strength."""
-        start, end = (float(leans.mean()) for leans in self.ends)
+        source, target = self.ends
+        start, was_source = float(source.mean()), source <= 0
+        # With sets that are not told apart, there is no scale to measure an effect on.
+        gap = float(target.mean()) - start if start <= 0 < target.mean() else math.nan
         plain, points = loss(self.job.model, passages), []
         for strength in sorted({*self.options.strengths, self.options.coefficient}):
             walk = attrs.evolve(vector, coefficient=strength).walk
@@ -140,8 +152,8 @@ class _Study:
             points.append(
                 {
                     "strength": strength,
-                    "effect": (float(leans.mean()) - start) / ((end - start) or torch.nan),
-                    "flipped": float((leans > 0).float().mean()),
+                    "effect": (float(leans.mean()) - start) / gap,
+                    "flipped": float((leans[was_source] > 0).float().mean()),
                     "rise_in_loss": loss(self.job.model, passages, walk) - plain,
                 }
             )
@@ -161,19 +173,21 @@ class _Study:
 
 def _lines(study: _Study, vector: SteeringVector, found: dict[str, Any]) -> dict[str, str]:
     options, (source, target) = study.options, study.ends
+    unflipped = int((source <= 0).sum())
     named = ", ".join(vector.heads[: options.top_k]) + ", …" * (len(vector.heads) > options.top_k)
     lines = {
         "Guided by": GUIDES[options.guide],
-        "Steered": f"{len(vector.heads):,} heads ({named}), by {vector.coefficient:g}",
+        "Steered": f"{len(vector.heads):,} of the heads ({named}), by {vector.coefficient:g}",
         "Unsteered": f"{int((source > 0).sum())} of {len(source)} held-out source texts go on as "
         f"the target's do, and {int((target > 0).sum())} of {len(target)} target texts",
     }
     for guide, points in found["curves"].items():
         for point in points:
-            lines[f"{PLACES[guide]} × {point['strength']:g}"] = (
-                f"effect {point['effect']:.2f}, {point['flipped']:.0%} go on as the target's, "
-                f"loss {point['rise_in_loss']:+.3f}"
-            )
+            effect = f"effect {point['effect']:.2f}, {point['flipped']:.0%} of {unflipped} flipped"
+            if math.isnan(point["effect"]):
+                effect = "effect undefined, as the next token does not tell the sets apart"
+            label = f"{PLACES[guide]} × {point['strength']:g}"
+            lines[label] = f"{effect}, loss {point['rise_in_loss']:+.3f}"
     for each in found["continuations"]:
         lines[f"After {each['prompt'][-60:]!r}"] = f"{each['plain']!r}, now {each['steered']!r}"
     return lines

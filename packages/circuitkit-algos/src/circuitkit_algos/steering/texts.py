@@ -29,7 +29,8 @@ def _lines(path: Path) -> list[str]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = iter(lambda: file.readline(MOST_CHARACTERS), "")
-            return [line.removesuffix("\n") for line in itertools.islice(lines, MOST + 1)]
+            texts = (line.removesuffix("\n") for line in lines if line.strip())
+            return list(itertools.islice(texts, MOST + 1))
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
 

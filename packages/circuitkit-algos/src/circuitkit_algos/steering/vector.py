@@ -24,8 +24,10 @@ class SteeringVector:
     heads: list[str]
     coefficient: float
     """What the pushes are multiplied by, unless another is asked for."""
-    model: str
-    model_fingerprint: str
+    model: dict[str, Any]
+    """Its `name`, and any `revision` and `adapter`."""
+    model_fingerprint: str | None
+    """None if earlier applications had changed that model."""
     prompt_format: dict[str, Any]
     """How its texts were posed."""
 
@@ -52,11 +54,14 @@ class SteeringVector:
         """Refuse another model than the one that it was built on."""
         widths = {block.heads_site: block.w_o.in_features for block in model.blocks if block.mixer}
         if any(push.shape != (widths.get(site),) for site, push in self.pushes.items()):
-            raise InputError(f"The steering vector is for {self.model}, which has other heads")
-        if self.model_fingerprint != model.fingerprint and not allow_other_weights:
             raise InputError(
-                f"The steering vector was built on other weights than those of {model.name}. Pass "
-                "`allow_other_weights=True` if that is meant."
+                f"The steering vector is for {self.model['name']}, which has other heads"
+            )
+        if self.model_fingerprint != model.fingerprint and not allow_other_weights:
+            changed = "" if self.model_fingerprint else ", as earlier applications had left them"
+            raise InputError(
+                f"The steering vector was built on other weights than those of {model.name}"
+                f"{changed}. Give the model that is meant, with `allow_other_weights=True`."
             )
 
     def as_bytes(self) -> bytes:
@@ -70,4 +75,6 @@ class SteeringVector:
         with read_stored(Path(path), KIND, FORMAT_VERSION) as stored:
             vector = cls(**{name: stored[name] for name in attrs.fields_dict(cls)})
             pushes = {int(site): push.float() for site, push in vector.pushes.items()}
-            return attrs.evolve(vector, pushes=pushes, coefficient=float(vector.coefficient))
+            model = {key: vector.model.get(key) for key in ("revision", "adapter")}
+            model["name"], coefficient = str(vector.model["name"]), float(vector.coefficient)
+            return attrs.evolve(vector, pushes=pushes, coefficient=coefficient, model=model)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from circuitkit import Block, Example, InputError, Job, Model, Outcome
 from circuitkit.engine.readout import Targets
+from circuitkit.models.parts.feed_forward import FeedForward
 from circuitkit.models.parts.mixer import Mixer
-from circuitkit.models.parts.sublayer import Sublayer
 from circuitkit_algos.applying.baselines import random_scores, with_baselines
 from circuitkit_algos.applying.general_text import effects_of, general_text
 from circuitkit_algos.applying.layers import protected_layers
@@ -23,71 +23,74 @@ from circuitkit_algos.applying.predictions import (
     log_probabilities,
     pooled,
 )
-from circuitkit_algos.applying.weight_parts import WeightParts, as_parts_of_weights, check_circuit
+from circuitkit_algos.applying.weight_parts import (
+    WeightParts,
+    as_parts_of_weights,
+    check_circuit,
+    is_built_in,
+)
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
 
 PASSAGES_PER_STEP = 2
 
 
+def _trainable(model: Model, parts: WeightParts) -> Tensor:
+    """[component] False for `input`, for experts, and for what pruning has removed."""
+    rows = [torch.zeros(1, dtype=torch.bool)]
+    for block, heads, mlp in zip(model.blocks, parts.heads, parts.mlps, strict=True):
+        for part, own in ((block.mixer, heads), (block.feed_forward, mlp)):
+            rows.append(part.out.reads(len(own)) if part and part.out else torch.zeros_like(own))
+    return torch.cat(rows)
+
+
 def _chosen(job: Job, options: Finetune) -> WeightParts:
-    """The strongest of each kind, in the layers that are not protected."""
+    """The strongest of each kind or, of a circuit with no scores, all that it keeps."""
     circuit = as_parts_of_weights(job.circuit)
     graph, protected = circuit.graph, protected_layers(job.model, options.protect_layers)
+    is_open = ~torch.isin(graph.nodes.layer[graph.node_of], torch.tensor([*protected]).long())
+    if is_built_in(graph):
+        is_open &= _trainable(job.model, WeightParts.of(graph, is_open))
     ranking = circuit.ranking() if job.circuit.has_scores else circuit.mask.double()
     if options.guide == "random":
         ranking = random_scores(job, graph.size)
-    layer_of = (graph.nodes.site[graph.node_of] - 1) // 2
-    is_open = ~torch.isin(layer_of, torch.tensor(list(protected), dtype=torch.long))
-    if options.guide == "circuit" and not job.circuit.has_scores:
-        is_open &= circuit.mask
     is_chosen = torch.zeros_like(is_open)
     for kind in graph.kinds(options.scope):
         members = (kind & is_open).nonzero()[:, 0]
         count = math.ceil(round(options.top_fraction * int(kind.sum()), 6))
+        count = count if job.circuit.has_scores else int(circuit.mask[members].sum())
         order = members[ranking[members].argsort(descending=True, stable=True)]
         is_chosen[order if options.guide == "none" else order[:count]] = True
-    return WeightParts.of(graph, is_chosen)
+    chosen = WeightParts.of(graph, is_chosen)
+    return WeightParts.of(chosen.graph, chosen.mask & _trainable(job.model, chosen))
 
 
-def _rows_of_heads(mixer: Mixer, is_chosen: Tensor) -> Iterator[Part]:
-    """A chosen head's query and, if no head that is left alone shares them, its key and value."""
-    heads = is_chosen.view(mixer.heads, -1).all(1)
-    groups = heads.view(mixer.kv_heads, -1).all(1)
-    q, k, v = mixer.split([torch.arange(len(part.source)) for part in mixer.w_qkv])
-    rows = [q[heads].flatten(), k[groups].flatten(), v[groups].flatten()]
-    by_projection = rows if len(mixer.w_qkv) == 3 else [torch.cat(rows)]
-    for projection, own in zip(mixer.w_qkv, by_projection, strict=True):
-        yield Part(projection, outputs=torch.isin(torch.arange(len(projection.source)), own))
-
-
-def _parts(sublayer: Sublayer | None, is_chosen: Tensor) -> Iterator[Part]:
+def _parts(sublayer: Mixer | FeedForward | None, is_chosen: Tensor) -> Iterator[Part]:
     """The weights that only the chosen units use."""
-    if not (sublayer and sublayer.out):
+    if not (sublayer and sublayer.out and is_chosen.any()):
         return
-    width = sublayer.out.in_features
-    units = is_chosen.repeat_interleave(width // len(is_chosen))
+    units = is_chosen.repeat_interleave(sublayer.out.in_features // len(is_chosen))
     yield Part(sublayer.out, inputs=units)
-    if isinstance(sublayer, Mixer):
-        yield from _rows_of_heads(sublayer, is_chosen) if sublayer.qkv else ()
-        return
-    for projection in sublayer.projections:
-        if len(projection.source) % width == 0:  # a fused gate and up holds each neuron twice
-            yield Part(projection, outputs=units.repeat(len(projection.source) // width))
+    rows = sublayer.rows_of(units) if isinstance(sublayer, FeedForward) else {}
+    if isinstance(sublayer, Mixer) and sublayer.qkv:
+        heads = units.view(sublayer.heads, -1).all(1)
+        unshared = heads.view(sublayer.kv_heads, -1).all(1)
+        rows = dict(zip(sublayer.w_qkv, sublayer.rows_of(heads, unshared), strict=True))
+    for projection, own in rows.items():
+        if len(own):
+            yield Part(projection, outputs=torch.isin(torch.arange(len(projection.source)), own))
 
 
 def _trained(blocks: Sequence[Block], chosen: WeightParts) -> list[Part]:
-    parts = [
+    if not chosen.mask.any():
+        raise InputError(
+            "There is nothing to train: all that is in scope is protected, gone or an expert"
+        )
+    return [
         part
         for block, heads, mlp in zip(blocks, chosen.heads, chosen.mlps, strict=True)
         for part in (*_parts(block.mixer, heads), *_parts(block.feed_forward, mlp))
-        if part.inputs.any() and part.outputs.any()
     ]
-    if not parts:
-        raise InputError(
-            "There is nothing to train: all that is in scope is protected, or is an expert"
-        )
-    return parts
 
 
 def _surprise(model: Model, examples: Sequence[Example]) -> Tensor:
@@ -122,7 +125,9 @@ def _finetune(job: Job, options: Finetune) -> Outcome:
         "Steps": f"{steps}, on {len(examples):,} rows of {job.task.name}",
     }
     effects = effects_of(job, tuned, held_out, options.text)
-    return Outcome(model=tuned, lines=lines, effects=effects, values={"trained": chosen.names})
+    return Outcome(
+        model=tuned, lines=lines, effects=effects, values={"trained": chosen.names}, is_aim=True
+    )
 
 
 def finetune(job: Job, options: Finetune) -> Outcome:

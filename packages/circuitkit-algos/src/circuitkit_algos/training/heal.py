@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from circuitkit import Example, InputError, Job, Outcome
@@ -16,16 +15,16 @@ from circuitkit_algos.applying.predictions import (
     TASK_WEIGHT,
     at_answers,
     at_every_token,
+    both_predictions,
     divergence,
     mean_kl,
     pooled,
-    side_by_side,
 )
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
 
-CONTEST_WEIGHT = 1.0
-"""How much the odds of the answer against the foil count. The likeliest tokens would hide them."""
+MARGIN_WEIGHT = 0.1
+"""How much a loss of the margin between answer and foil counts. The likeliest tokens hide it."""
 TASK_BATCHES = 1
 WRITING_SHARE = 0.3
 """The most of the time that goes to writing general text."""
@@ -44,21 +43,27 @@ def _trained(job: Job, options: Heal) -> list[Part]:
 
 
 def _task_loss(job: Job, adapters: Adapters, examples: Sequence[Example]) -> Tensor:
-    both = side_by_side(job.original, job.model, at_answers(examples), adapters.applied())
+    both = both_predictions(job.teacher, job.model, at_answers(examples), adapters.applied())
     by_prompt = [e for e in examples for prompt in (e.clean, e.corrupted) if prompt]
     targets, loss = Targets.of(by_prompt, job.model.device), TASK_WEIGHT * mean_kl(*both)
     if not (has_foil := targets.wrong[:, 0] >= 0).any():
         return loss
-    sides = targets.right[has_foil], targets.wrong[has_foil]
-    contests = (torch.stack([pooled(own[has_foil], side) for side in sides], 1) for own in both)
-    return loss + CONTEST_WEIGHT * mean_kl(*(own.log_softmax(1) for own in contests))
+    right, wrong = targets.right[has_foil], targets.wrong[has_foil]
+    wanted, found = (pooled(own[has_foil], right) - pooled(own[has_foil], wrong) for own in both)
+    shortfall = ((wanted - found) * wanted.sign()).relu()
+    return loss + MARGIN_WEIGHT * shortfall.square().mean()
 
 
 @with_baselines
 def heal(job: Job, options: Heal) -> Outcome:
     """Train, merge the changes into the weights, and measure."""
-    if not job.is_changed:
-        raise InputError("There is nothing to heal: no application, such as prune, has come before")
+    if job.model is job.teacher:
+        raise InputError("There is nothing to heal: nothing, such as prune, has damaged the model")
+    if job.teacher is job.original and any(outcome.is_aim for outcome in job.earlier):
+        raise InputError(
+            "Healing this checkpoint would undo its fine-tuning. Fine-tune, prune and heal in one "
+            "pipeline, or fine-tune last."
+        )
     adapters = Adapters(_trained(job, options), options.lora_rank, job.seed)
     start, seconds = time.monotonic(), 60 * options.minutes
     fitting, held_out = general_text(
@@ -69,7 +74,7 @@ def heal(job: Job, options: Heal) -> Outcome:
     task = endless(job.fitting_rows.examples, TASK_BATCHES * options.batch_size, draws)
 
     def losses() -> Iterator[Tensor]:
-        yield divergence(job.original, job.model, next(text), adapters.applied())
+        yield divergence(job.teacher, job.model, next(text), adapters.applied())
         yield _task_loss(job, adapters, next(task))
 
     steps = train(adapters, losses, len(fitting), options, start + seconds, job.monitor)

@@ -1,7 +1,7 @@
 """What an application or an exporter is given, and what it returns."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,8 @@ class Outcome:
     """What an exporter may use and no record holds, such as the grids of rounded weights."""
     files: dict[str, bytes] = attrs.Factory(dict)
     """By name, what a pipeline is to write in its `output_dir`."""
+    is_aim: bool = False
+    """Whether its model's new behaviour is wanted, so that healing must not undo it."""
 
     @property
     def title(self) -> str:
@@ -52,8 +54,8 @@ class Outcome:
         return self.values.get("application", "checkpoint").replace("_", " ").capitalize()
 
     def record(self) -> dict[str, Any]:
-        """Return its lines, effects and values, for the export's JSON record."""
-        return {"lines": self.lines, "effects": self.effects, "values": self.values}
+        """Return what the export's JSON record holds of it."""
+        return {key: getattr(self, key) for key in ("lines", "effects", "values", "is_aim")}
 
     def table(self) -> list[tuple[str, str, str]]:
         """Return `effects` as (measure, before, after) text."""
@@ -80,6 +82,12 @@ class Job:
     model: Model
     """`original` as the earlier applications left it."""
     monitor: Monitor
+    teacher: Model = attrs.field(
+        default=attrs.Factory(lambda self: self.original, takes_self=True), kw_only=True
+    )
+    """What `model` should behave like: `original`, or the latest whose outcome `is_aim`."""
+    earlier: Sequence[Outcome] = attrs.field(default=(), kw_only=True)
+    """What those applications did."""
     rows: int | None = attrs.field(default=None, kw_only=True)
     """How many `fitting_rows` are drawn. By default, as many as discovery had."""
 

@@ -157,16 +157,14 @@ class Workbench:
         self,
         circuit: Circuit,
         task: Task | None = None,
-        changed: Model | None = None,
         allow_other_weights: bool = False,
     ) -> Job:
-        """Return what an application is given. `changed` is the model as earlier ones left it."""
+        """Return what an application is given."""
         if is_spread(self.model.stock):
             raise InputError(NEEDS_ONE_DEVICE)
         check_fit(circuit, self.model, allow_other_weights)
         LEFTOVERS.free()
-        model = changed or self._fresh_model()
-        return Job(circuit, task_for(circuit, task), self.model, model, self.monitor)
+        return Job(circuit, task_for(circuit, task), self.model, self._fresh_model(), self.monitor)
 
     @staticmethod
     def _require_plain_weights(job: Job) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from circuitkit.graph.nodes import mlp_site
@@ -53,6 +54,15 @@ class FeedForward(Sublayer):
             return [self.out]
         shared = [part for part in self.projections if len(part.source) == self.modules.d_model]
         return [*self.site.module.down, *shared[-1:] * self.layout.shared]
+
+    def rows_of(self, neurons: Tensor) -> dict[Projection, Tensor]:
+        """Return these neurons' outputs in each projection. A fused one holds each twice."""
+        width = self.layout.d_mlp
+        return {
+            part: torch.arange(len(part.source)).view(-1, width)[:, neurons].flatten()
+            for part in self.projections
+            if len(part.source) % width == 0
+        }
 
     def weights_by_node(self) -> Iterable[Tensor]:
         """Yield the weights of `writers`. A mixture that is one node goes by its largest."""

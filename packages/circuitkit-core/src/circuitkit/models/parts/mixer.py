@@ -84,6 +84,12 @@ class Mixer(Sublayer):
         kv_heads = (parts[0].shape[-2] - self.heads) // 2
         return list(parts[0].split([self.heads, kv_heads, kv_heads], -2))
 
+    def rows_of(self, heads: Tensor, kv_heads: Tensor) -> list[Tensor]:
+        """Return for each of `w_qkv` the outputs of these queries, and these keys and values."""
+        q, k, v = self.split([torch.arange(len(part.source)) for part in self.w_qkv])
+        rows = [q[heads].flatten(), k[kv_heads].flatten(), v[kv_heads].flatten()]
+        return rows if len(self.w_qkv) == 3 else [torch.cat(rows).sort().values]
+
     def widen(self, part: Tensor) -> Tensor:
         """Repeat [..., kv head, d_head] so that each query head has its own."""
         repeats = self.heads // part.shape[-2]
