@@ -19,7 +19,6 @@ from cases import floor, peak_bytes, request, seconds
 from circuitkit import Monitor, Pipeline, Workbench
 from circuitkit.models.sources.loading import find_device
 from circuitkit.workflow.discovery import discovery_experiment, score_components
-from circuitkit_algos.applying.general_text import TEXT_TO_FIT
 from inputs import write_task
 from speed import table
 
@@ -31,11 +30,20 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
     "Llama-3-8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "a-sixteenth-of-8B": {
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 32,
+        "vocab_size": 32064,
+    },
 }
+"""The last has the proportions of the one before, at a size that a CPU can prune."""
 
 
 def random_model(shape: str, device: torch.device) -> Any:
-    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **SHAPES[shape])
+    config = transformers.LlamaConfig(
+        **{"vocab_size": 128256, "num_key_value_heads": 8} | SHAPES[shape]
+    )
     with torch.device(device), no_init_weights():
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     stock.tie_weights()
@@ -65,26 +73,35 @@ def timings(shape: str, tasks: dict[Path, int], device: torch.device) -> Iterato
             experiment = discovery_experiment(job, bench.model, bench.rows(job).examples, quiet)
             if device.type == "cuda":
                 score_components(job, experiment.on_rows(range(min(rows, 8))))  # loads the kernels
-                torch.cuda.reset_peak_memory_stats()
+            reset_peak()
             taken = seconds(partial(score_components, job, experiment))
             figures = taken, taken / floor(experiment), peak_bytes() / 1e9
             yield shape, task.parent.name.rpartition("-")[0], f"{rows:,}", level, *figures
         del bench, experiment
 
 
-def pruning(shape: str, task: Path, rows: int, device: torch.device) -> tuple[Any, ...]:
-    """Remove 30% of the MLP neurons, repair, and export."""
-    stock, words = random_model(shape, device), word_tokenizer(task)
-    run = Pipeline(
-        stock, task, tokenizer=words, output_dir=task.parent, monitor=Monitor(quiet=True)
-    )
-    run.discover("eap", level="neuron", n_examples=rows, sparsity=0.3)
-    if device.type == "cuda":
+def reset_peak() -> None:
+    if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-    weights = sum(weight.nbytes for weight in stock.parameters())
-    prune = seconds(partial(run.prune, 0.3, "mlp", text=TEXT_TO_FIT)), peak_bytes() / weights
-    export = seconds(partial(run.export, task.parent / "pruned")), peak_bytes() / weights
-    return shape, weights / 1e9, *prune, *export
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def pruning(shape: str, task: Path, rows: int, device: torch.device) -> tuple[Any, ...]:
+    """Remove 30% of the MLP neurons, repair, and export, with two tokens for each unit of width."""
+    reset_peak()
+    before, stock, words = peak_bytes(), random_model(shape, device), word_tokenizer(task)
+    run = Pipeline(stock, task, tokenizer=words, output_dir=task.parent, monitor=Monitor(True))
+    run.discover("eap", level="neuron", n_examples=rows, sparsity=0.3)
+    # A CPU with no bfloat16 would hold a float32 copy, as discovery does wherever that fits.
+    run.engine.cast_lazily(run.engine.precision)
+    run.engine.asked_precision = run.engine.precision
+    weights, figures = sum(weight.nbytes for weight in stock.parameters()), []
+    prune = partial(run.prune, 0.3, "mlp", text_tokens=2 * stock.config.hidden_size)
+    for stage in (prune, partial(run.export, task.parent / "pruned")):
+        reset_peak()
+        figures += [seconds(stage), (peak_bytes() - before) / weights]
+    return shape, weights / 1e9, *figures
 
 
 def main() -> None:
@@ -92,7 +109,7 @@ def main() -> None:
     default = ["short:128", "short:4096", "long:128"] if device.type == "cuda" else ["short:16"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("inputs", nargs="*", default=default, metavar="PROMPTS:ROWS")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
     parser.add_argument("--prune", action="store_true", help="time that and export instead")
     arguments = parser.parse_args()

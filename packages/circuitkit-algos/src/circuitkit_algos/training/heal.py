@@ -23,9 +23,8 @@ from circuitkit_algos.applying.predictions import (
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
 
-MARGIN_WEIGHT = 0.1
+MARGIN_WEIGHT = 0.2
 """How much a loss of the margin between answer and foil counts. The likeliest tokens hide it."""
-TASK_BATCHES = 1
 WRITING_SHARE = 0.3
 """The most of the time that goes to writing general text."""
 
@@ -71,7 +70,7 @@ def heal(job: Job, options: Heal) -> Outcome:
     )
     draws = random.Random(job.seed)
     text = endless(at_every_token(fitting), options.batch_size, draws)
-    task = endless(job.fitting_rows.examples, TASK_BATCHES * options.batch_size, draws)
+    task = endless(job.fitting_rows.examples, options.batch_size, draws)
 
     def losses() -> Iterator[Tensor]:
         yield divergence(job.teacher, job.model, next(text), adapters.applied())
