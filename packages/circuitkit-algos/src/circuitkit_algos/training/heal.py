@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from circuitkit import Example, InputError, Job, Outcome
@@ -23,9 +24,9 @@ from circuitkit_algos.applying.predictions import (
 from circuitkit_algos.training.loop import endless, train
 from circuitkit_algos.training.lora import Adapters, Part
 
-MARGIN_WEIGHT = 0.2
-"""How much a loss of the margin between answer and foil counts. The likeliest tokens hide it."""
-WRITING_SHARE = 0.3
+CONTEST_WEIGHT = 2.0
+"""How much the odds of the answer against the foil count. The likeliest tokens would hide them."""
+WRITING_SHARE = 0.22
 """The most of the time that goes to writing general text."""
 
 
@@ -47,10 +48,9 @@ def _task_loss(job: Job, adapters: Adapters, examples: Sequence[Example]) -> Ten
     targets, loss = Targets.of(by_prompt, job.model.device), TASK_WEIGHT * mean_kl(*both)
     if not (has_foil := targets.wrong[:, 0] >= 0).any():
         return loss
-    right, wrong = targets.right[has_foil], targets.wrong[has_foil]
-    wanted, found = (pooled(own[has_foil], right) - pooled(own[has_foil], wrong) for own in both)
-    shortfall = ((wanted - found) * wanted.sign()).relu()
-    return loss + MARGIN_WEIGHT * shortfall.square().mean()
+    sides = targets.right[has_foil], targets.wrong[has_foil]
+    contests = (torch.stack([pooled(own[has_foil], side) for side in sides], 1) for own in both)
+    return loss + CONTEST_WEIGHT * mean_kl(*(own.log_softmax(1) for own in contests))
 
 
 @with_baselines
