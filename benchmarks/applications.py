@@ -33,6 +33,7 @@ CASES = {
     "neurons": (SMOL, "neuron", [("prune", NEURONS)]),
     "sized": (SMOL, "neuron", [("prune", {"size": 0.83})]),
     "healed": (SMOL, "neuron", [("prune", NEURONS), ("heal", {})]),
+    "briefly-healed": (SMOL, "neuron", [("prune", NEURONS), ("heal", {"text_tokens": 32768})]),
     "mixed": (SMOL, "neuron", [("quantize", {"bits": 4, "high_fraction": 0.3})]),
     "4-bits": (SMOL, "neuron", [("quantize", {"bits": 4, "high_fraction": 0})]),
     "5-bits": (SMOL, "neuron", [("quantize", {"bits": 5, "high_fraction": 0})]),
@@ -89,7 +90,7 @@ def gptq(peers: Path, task: str, prose: Path, folder: Path) -> None:
     print(f"llmcompressor: {size:,} bytes, {describe(run, original, rounded, prose)}")
 
 
-def steering(model: str, task: str, folder: Path, draws: int = 5) -> None:
+def steering(model: str, task: str, folder: Path, draws: int = 3) -> None:
     """From a task's clean prompts with its commonest answer, to their corrupted partners."""
     run = Pipeline(model, task, output_dir=folder, monitor=QUIET).discover()
     own = get_task(task)

@@ -395,7 +395,8 @@ class Model:
         """On a GPU the formula is one kernel, where a stock RMSNorm is six."""
         if self.device.type != "cuda" or attachments(self.stock):
             return
-        for part in (part for block in self.blocks for part in block.sublayers):
+        usual = (block for block in self.blocks if block.mixer and block.mixer.qkv)
+        for part in (part for block in usual for part in block.sublayers):
             norm = self.modules[path] if (path := part.layout.norm or "") else None
             if norm and is_norm(norm) and self._has_formula(path, self.shape.d_model):
                 norm.stand_in = norm.formula
