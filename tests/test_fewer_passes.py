@@ -35,7 +35,7 @@ def test_spread_is_the_default_only_when_neither_key_is_given():
         found = Path(experiment("gpt2", "node", examples=EXAMPLES[:1] * rows), options)
         return found.steps, found.offset
 
-    assert [path(Integration(), rows) for rows in (8, 64, 128)] == [(5, None), (2, None), (1, None)]
+    assert [path(Integration(), rows) for rows in (8, 64, 999)] == [(5, None), (4, None), (2, None)]
     assert path(Integration(ig_steps=3), 128) == (3, 0.5)
     assert path(Integration(ig_rule="left"), 128) == (5, 0)
     assert path(ActivationIntegration(), 128) == (5, 0.5)

@@ -7,8 +7,9 @@ import torch
 from circuitkit import Batch, Experiment, Point
 from circuitkit_algos.options import IG_STEPS, Integration
 
-SPREAD_POINTS = 128
-"""By default, `spread` gives each row as many points as make this many in all."""
+SPREAD_POINTS, FEWEST_STEPS = 256, 2
+"""By default, `spread` gives each row as many points as make this many in all. With one each, some
+tasks' scores move by more than they do on other rows."""
 
 
 class Path:
@@ -20,7 +21,8 @@ class Path:
 
     def __init__(self, experiment: Experiment, options: Integration) -> None:
         rows = len(experiment.examples)
-        self.steps = options.ig_steps or min(IG_STEPS, math.ceil(SPREAD_POINTS / rows))
+        enough = max(FEWEST_STEPS, math.ceil(SPREAD_POINTS / rows))
+        self.steps = options.ig_steps or min(IG_STEPS, enough)
         self.offset = {"left": 0, "midpoint": 0.5, "right": 1}.get(options.ig_rule)
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(experiment.seed))
         self.offsets = (order + 0.5) / rows

@@ -18,7 +18,7 @@ from torch import Tensor
 from circuitkit import Block, GradientSum, Model
 from circuitkit.engine.attribution.units import over_tokens
 from circuitkit.graph.nodes import heads_site
-from circuitkit.models.kernels.products import batched_product, products_by_group
+from circuitkit.models.kernels.products import batched_product
 from circuitkit.models.parts.mixer import Mixer
 from circuitkit.models.parts.norm import NoNorm
 from circuitkit.models.parts.sites import Site, Value
@@ -133,7 +133,8 @@ class _HeadGradients:
     def write_rows(self, tokens: slice, out: Tensor) -> None:
         """Fill [destination + point, token, d_model] with Wᵀ Σ g / σ, and then with each x̂."""
         weights = self.mixer.destination_weights(out.dtype)
-        products_by_group(self.scaled[tokens].to(out.dtype), weights, out[: len(weights)])
+        by_destination = self.scaled[tokens].to(out.dtype).transpose(0, 1)
+        torch.bmm(by_destination, weights, out=out[: len(weights)])
         for row, unit in zip(out[len(weights) :], self.units, strict=True):
             row.copy_(unit[tokens])
 

@@ -93,11 +93,6 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right, out_dtype=torch.float32)
 
 
-def products_by_group(inputs: Tensor, weights: Tensor, out: Tensor) -> None:
-    """Multiply [row, group, in] by [group, in, out], into [group, row, out]."""
-    torch.bmm(inputs.transpose(0, 1), weights, out=out)
-
-
 @attrs.frozen
 class Weight:
     """An [out, in] matrix, ready for products in both directions."""
