@@ -65,7 +65,7 @@ def word_tokenizer(task: Path) -> Any:
 def timings(shape: str, tasks: dict[Path, int], device: torch.device) -> Iterator[tuple[Any, ...]]:
     quiet, stock = Monitor(quiet=True), random_model(shape, device)
     for task, rows in tasks.items():
-        wanted = partial(request, shape, str(task), rows, ig_steps=5)
+        wanted = partial(request, shape, str(task), rows)
         bench = Workbench(wanted().model, quiet, stock, word_tokenizer(task))
         for level in ("node", "edge"):
             job = wanted(level=level)

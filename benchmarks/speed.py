@@ -24,7 +24,7 @@ SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LEVELS = ("node", "neuron", "edge")
 OURS = Path(sys.executable).with_name("circuitkit")
 AUTO_CIRCUIT_BATCHES = (8, 32)
-FIVE = {"ig_steps": 5}
+SPREAD = {"ig_rule": "spread"}
 PEER_ALGORITHMS = """eap eap-ig eap-ig-activations eap-clean-corrupted eap-exact atp-gd eap-gp relp
 peap eap-ifr acdc ibcircuit cdt""".split()
 
@@ -102,8 +102,8 @@ class Bench:
 
     def ratios(self) -> None:
         exact, short = {"precision": "float32"}, self.task("short", 128)
-        edge = self.ours("attribution", "short", 128, level="edge", repeats=3, **exact)
-        five = self.ours("attribution", "short", 128, level="edge", curve=True, **exact | FIVE)
+        edge = self.ours("attribution", "short", 128, level="edge", repeats=3, **exact | SPREAD)
+        five = self.ours("attribution", "short", 128, level="edge", curve=True, **exact)
         others = [
             self.peer("auto-circuit", folder=short.parent, batch_size=size, curve=size == 32)
             for size in AUTO_CIRCUIT_BATCHES
@@ -113,10 +113,14 @@ class Bench:
         peer_command = self.peer_discover(short)
         assert isinstance(peer_command, float), f"CircuitKit 0.2.0 {peer_command}"
         rows = [
-            ("auto-circuit's edge scores ÷ ours by default, s", other["seconds"], edge["seconds"]),
+            (
+                "auto-circuit's edge scores ÷ ours under `spread`, s",
+                other["seconds"],
+                edge["seconds"],
+            ),
             ("The same at five points each, s", other["seconds"], five["seconds"]),
             (
-                "Our default's peak memory ÷ auto-circuit's, GB",
+                "Our peak memory ÷ auto-circuit's, GB",
                 edge["peak"] / 1e9,
                 other["peak"] / 1e9,
             ),
@@ -153,7 +157,7 @@ class Bench:
 
     def inputs(self) -> None:
         def row(model: str, shape: str, rows: int, level: str, precision: str) -> tuple[Any, ...]:
-            keys = {"level": level, "precision": precision} | FIVE
+            keys = {"level": level, "precision": precision}
             found = self.ours("attribution", shape, rows, model, **keys)
             taken, name = found["seconds"], model.rpartition("/")[2]
             return (

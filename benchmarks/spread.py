@@ -17,7 +17,7 @@ from circuitkit_cli.startup import reuse_freed_memory
 from circuitkit_tasks import GENERATED
 from speed import table
 
-MODELS = ("EleutherAI/pythia-70m", "gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MODELS = ("EleutherAI/pythia-70m", "distilbert/distilgpt2", "gpt2")
 
 
 def distances(bench: Workbench, task: str, rows: int, steps: int | None) -> list[str]:

@@ -139,7 +139,7 @@ def test_when_one_row_is_too_much_it_recomputes_and_then_says_so(able, monkeypat
 def test_memory_can_run_out_in_the_model_in_the_walk_or_on_the_way_back(place, monkeypatch):
     setup = experiment("llama", "edge").but(model=tiny.wrap(tiny.stock("llama")))
     expected, calls, original = (
-        eap_ig(setup, Integration(ig_steps=5)),
+        eap_ig(setup, Integration()),
         itertools.count(),
         getattr(*place),
     )
@@ -150,7 +150,7 @@ def test_memory_can_run_out_in_the_model_in_the_walk_or_on_the_way_back(place, m
         return original(*args)
 
     monkeypatch.setattr(*place, failing)
-    assert_close(eap_ig(setup, Integration(ig_steps=5)), expected, 1e-5)
+    assert_close(eap_ig(setup, Integration()), expected, 1e-5)
     assert setup.model.memory_pressure.halvings == 1
 
 

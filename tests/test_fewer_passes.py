@@ -9,7 +9,7 @@ from circuitkit.workflow.measurements import Measurements
 from circuitkit.workflow.uncertainty import block_ends
 from circuitkit_algos.discovery.eap import eap_ig
 from circuitkit_algos.discovery.path import Path
-from circuitkit_algos.options import ActivationIntegration, Integration
+from circuitkit_algos.options import Integration
 from circuitkit_algos.pillars.baselines import still_in_the_race
 
 from helpers import MANY_ROWS, assert_close, write_task
@@ -30,15 +30,13 @@ def test_each_row_is_scored_at_its_own_points(level, batch_size):
     assert_close(eap_ig(setup, options), torch.stack(by_row).mean(0))
 
 
-def test_spread_is_the_default_only_when_neither_key_is_given():
-    def path(options, rows):
-        found = Path(experiment("gpt2", "node", examples=EXAMPLES[:1] * rows), options)
-        return found.steps, found.offset
+def test_spread_takes_more_points_on_fewer_rows_and_the_other_rules_take_five():
+    def steps(rows, **keys):
+        setup = experiment("gpt2", "node", examples=EXAMPLES[:1] * rows)
+        return Path(setup, Integration(**keys)).steps
 
-    assert [path(Integration(), rows) for rows in (8, 64, 999)] == [(5, None), (4, None), (2, None)]
-    assert path(Integration(ig_steps=3), 128) == (3, 0.5)
-    assert path(Integration(ig_rule="left"), 128) == (5, 0)
-    assert path(ActivationIntegration(), 128) == (5, 0.5)
+    assert [steps(rows, ig_rule="spread") for rows in (8, 64, 999)] == [5, 4, 2]
+    assert [steps(999), steps(999, ig_rule="left"), steps(8, ig_steps=3)] == [5, 5, 3]
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def circuitkit_algorithms() -> list[Algorithm]:
             f"{home}.eap:eap_ig_activations",
             summary="Gradients integrated over each site's own output",
             aliases=("nap-ig-activations",),
-            options=options.ActivationIntegration,
+            options=options.Integration,
             levels=within_one_site,
             gradients="path",
         ),

@@ -25,22 +25,19 @@ class NeuronLevel:
     """Whether a neuron is a hidden unit, or a residual coordinate of a node's output."""
 
 
-IgRule = Literal["spread", "midpoint", "left", "right"]
 IG_STEPS = 5
 
 
 @attrs.frozen(kw_only=True)
 class Integration:
-    """The options of `eap-ig`."""
+    """The options of `eap-ig` and `eap-ig-activations`."""
 
     ig_steps: int | None = attrs.field(
         default=None,
         validator=attrs.validators.optional([at_least(1), attrs.validators.le(10_000)]),
     )
     """Points for each row. By default five or, under `spread`, as few as the rows allow."""
-    ig_rule: IgRule = attrs.Factory(
-        lambda self: "midpoint" if self.ig_steps else "spread", takes_self=True
-    )
+    ig_rule: Literal["midpoint", "left", "right", "spread"] = "midpoint"
 
     def __attrs_post_init__(self) -> None:
         if self.ig_rule != "spread":
@@ -50,13 +47,6 @@ class Integration:
     def gradients(self) -> str:
         """Where the gradient is taken; see `Algorithm.gradients`."""
         return "clean" if (self.ig_steps, self.ig_rule) == (1, "right") else "path"
-
-
-@attrs.frozen(kw_only=True)
-class ActivationIntegration(Integration):
-    """The options of `eap-ig-activations`."""
-
-    ig_rule: IgRule = "midpoint"
 
 
 @attrs.frozen(kw_only=True)

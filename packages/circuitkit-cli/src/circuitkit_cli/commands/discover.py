@@ -46,11 +46,11 @@ FLAGS = {
     ),
     "discovery.data_params.num_examples": ("-n --num-examples", "N", "Rows to use. Default: 128."),
     "discovery.batch_size": ("-b --batch-size", "N", "Most rows in one pass. Changes no result."),
-    "discovery.ig_steps": ("--ig-steps", "N", "Gradient points for each row."),
+    "discovery.ig_steps": ("--ig-steps", "N", "Gradient points for each row. Default: 5."),
     "discovery.ig_rule": (
         "--ig-rule",
         "RULE",
-        "spread (default), midpoint (default with --ig-steps), left or right.",
+        "midpoint (default), left, right, or spread for fewer points.",
     ),
     "discovery.mlp_hook": (
         "--mlp-hook",
