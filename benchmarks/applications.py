@@ -90,7 +90,7 @@ def gptq(peers: Path, task: str, prose: Path, folder: Path) -> None:
     print(f"llmcompressor: {size:,} bytes, {describe(run, original, rounded, prose)}")
 
 
-def steering(model: str, task: str, folder: Path, draws: int = 3) -> None:
+def steering(model: str, task: str, folder: Path, top: int | None, draws: int = 3) -> None:
     """From a task's clean prompts with its commonest answer, to their corrupted partners."""
     run = Pipeline(model, task, output_dir=folder, monitor=QUIET).discover()
     own = get_task(task)
@@ -98,10 +98,10 @@ def steering(model: str, task: str, folder: Path, draws: int = 3) -> None:
     answers = [row.answer for row in rows]
     rows = [row for row in rows if row.answer == max(answers, key=answers.count)]
     texts = [row.prompt for row in rows], [row.corrupted_prompt for row in rows]
-    guides = [("circuit", 0), ("none", 0), *(("random", seed) for seed in range(draws))]
+    guides = [("circuit", 0), *(("random", seed) for seed in range(draws))]
     for guide, seed in guides:
         fresh = Pipeline.from_artifact(run.circuit, run.model, output_dir=folder, monitor=QUIET)
-        fresh.steer(*texts, guide=guide, seed=seed, strengths=[0.5, 1, 2])
+        fresh.steer(*texts, guide=guide, seed=seed, top=top, strengths=[0.5, 1, 2])
         print(*map(": ".join, fresh.outcomes[0].lines.items()), "", sep="\n", flush=True)
 
 
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--task", default=str(HERE.parent / "examples/ioi/task.yaml"))
     parser.add_argument("--peers", type=Path, help="holds llmcompressor's environment, for gptq")
     parser.add_argument("--folder", type=Path, help="keeps the circuits for another run")
+    parser.add_argument("--top", type=int, help="how many heads are steered")
     given = parser.parse_args()
     reuse_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
@@ -121,7 +122,7 @@ def main() -> None:
             if case == "gptq":
                 gptq(given.peers, given.task, given.prose, folder)
             elif case == "steering":
-                steering("gpt2", "gender_bias", folder)
+                steering("gpt2", "gender_bias", folder, given.top)
             for guide in given.guides if case in CASES else ():
                 measure(case, guide, given.task, given.prose, folder)
 

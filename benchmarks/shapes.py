@@ -4,8 +4,10 @@ It uses a GPU if there is one, and needs no network. `nox -s gpu` runs it after 
 """
 
 import argparse
+import ctypes
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,34 +75,57 @@ def timings(shape: str, tasks: dict[Path, int], device: torch.device) -> Iterato
             experiment = discovery_experiment(job, bench.model, bench.rows(job).examples, quiet)
             if device.type == "cuda":
                 score_components(job, experiment.on_rows(range(min(rows, 8))))  # loads the kernels
-            reset_peak()
+                torch.cuda.reset_peak_memory_stats()
             taken = seconds(partial(score_components, job, experiment))
             figures = taken, taken / floor(experiment), peak_bytes() / 1e9
             yield shape, task.parent.name.rpartition("-")[0], f"{rows:,}", level, *figures
         del bench, experiment
 
 
-def reset_peak() -> None:
+class _Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
+def held_bytes() -> int:
+    """Not the resident size, which also counts what has been freed but not handed back."""
+    if torch.cuda.is_available():
+        return torch.cuda.memory_allocated()
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _Heap
+    heap = mallinfo()
+    return heap.uordblks + heap.hblkhd
+
+
+def most_held(work: Callable[[], Any]) -> int:
+    """The peak on a GPU. On a CPU, the largest of samples taken 5 ms apart."""
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")
+        work()
+        return torch.cuda.max_memory_allocated()
+    with ThreadPoolExecutor(1) as pool:
+        running, most = pool.submit(work), 0
+        while not wait([running], 0.005).done:
+            most = max(most, held_bytes())
+        running.result()
+    return most
 
 
 def pruning(shape: str, task: Path, rows: int, device: torch.device) -> tuple[Any, ...]:
     """Remove 30% of the MLP neurons, repair, and export, with two tokens for each unit of width."""
-    reset_peak()
-    before, stock, words = peak_bytes(), random_model(shape, device), word_tokenizer(task)
+    import circuitkit_algos.export.huggingface  # noqa: F401 (the libraries are not counted)
+
+    before, stock, words = held_bytes(), random_model(shape, device), word_tokenizer(task)
     run = Pipeline(stock, task, tokenizer=words, output_dir=task.parent, monitor=Monitor(True))
     run.discover("eap", level="neuron", n_examples=rows, sparsity=0.3)
     # A CPU with no bfloat16 would hold a float32 copy, as discovery does wherever that fits.
     run.engine.cast_lazily(run.engine.precision)
     run.engine.asked_precision = run.engine.precision
     weights, figures = sum(weight.nbytes for weight in stock.parameters()), []
-    prune = partial(run.prune, 0.3, "mlp", text_tokens=2 * stock.config.hidden_size)
+    prune = partial(run.prune, 0.3, "mlp", text_tokens=2 * stock.config.hidden_size, measure=False)
     for stage in (prune, partial(run.export, task.parent / "pruned")):
-        reset_peak()
-        figures += [seconds(stage), (peak_bytes() - before) / weights]
+        figures.append((most_held(stage) - before) / weights)
     return shape, weights / 1e9, *figures
 
 
@@ -111,7 +136,7 @@ def main() -> None:
     parser.add_argument("inputs", nargs="*", default=default, metavar="PROMPTS:ROWS")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
     parser.add_argument("--seed", type=int, default=1, help="of the generated rows")
-    parser.add_argument("--prune", action="store_true", help="time that and export instead")
+    parser.add_argument("--prune", action="store_true", help="measure the memory of that instead")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tasks = {
@@ -120,7 +145,7 @@ def main() -> None:
         }
         name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
         if arguments.prune:
-            header = ["Shape", "Weights, GB", "Prune, s", "× weights", "Export, s", "× weights"]
+            header = ["Shape", "Weights, GB", "Prune, × weights", "Export, × weights"]
             first = next(iter(tasks.items()))
             rows = (pruning(shape, *first, device) for shape in arguments.shapes)
             table(f"Peak memory of pruning, on {name}", header, rows)

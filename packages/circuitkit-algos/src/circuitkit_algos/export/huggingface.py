@@ -18,6 +18,7 @@ from circuitkit.engine.checks import check_length
 from circuitkit.errors import first_line, is_out_of_memory
 from circuitkit.models.kernels.products import is_native
 from circuitkit.models.sources.quantized import dequantized
+from circuitkit.models.twin import sharing_copy
 from circuitkit.storage.files import read_json
 from circuitkit_algos.export.card import model_card
 from circuitkit_algos.export.packing import GRIDS, Grid, packable, packed
@@ -59,14 +60,9 @@ def _tokens_per_second(models: Sequence[Model]) -> list[float]:
             if model.stock.dtype == torch.float16 and first.device.type == "cpu"
             else model.stock.dtype
         )
-        ready = (model.stock.device, model.stock.dtype, model.stock.training) == (
-            first.device,
-            dtype,
-            False,
-        )
-        stocks.append(
-            model.stock if ready else copy.deepcopy(model.stock).to(first.device, dtype).eval()
-        )
+        is_ready = (model.stock.device, model.stock.dtype) == (first.device, dtype)
+        stock = sharing_copy(model.stock) if is_ready else copy.deepcopy(model.stock)
+        stocks.append(stock if is_ready else stock.to(first.device, dtype).eval())
     best = [0.0] * len(stocks)
     for _ in range(3):
         for index, stock in enumerate(stocks):

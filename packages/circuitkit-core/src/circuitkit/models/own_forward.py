@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 HALF = (torch.bfloat16, torch.float16)
+PART = 2**22
+"""The most weights that are converted at once. An unembedding in float32 may take gigabytes."""
 CASTS = (Tensor.to, Tensor.type, Tensor.type_as)
 
 
@@ -26,11 +28,21 @@ class _InFloat32(TorchFunctionMode):
     def _converted(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32 if tensor.dtype in HALF else tensor.dtype)
 
+    def _linear_in_parts(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        inputs, parts = self._converted(inputs), weight.split(PART // weight.shape[1])
+        outputs = torch.cat([inputs @ self._converted(part).T for part in parts], -1)
+        return outputs if bias is None else outputs + self._converted(bias)
+
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.nn.functional.embedding:  # only the rows looked up are converted
             tokens, table, *rest = args
             return self._converted(function(tokens.to(table.device), table, *rest, **kwargs))
+        is_large = function is torch.nn.functional.linear and args[1:] and args[1].numel() > PART
+        if is_large and args[1].dtype in HALF and not kwargs and not args[1].is_meta:
+            return self._linear_in_parts(*args)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         dtypes, devices = {t.dtype for t in tensors}, {t.device for t in tensors}
         is_mixed = len(devices) > 1 or (torch.float32 in dtypes and not dtypes.isdisjoint(HALF))

@@ -205,6 +205,13 @@ def make_twin(model: Any, copies: Copies, linears: Collection[str]) -> Any:
     return _Mirror(model, copies, linears)(model, "")
 
 
+def sharing_copy(stock: Any) -> Any:
+    """Return a model in eval mode whose parameters are its own, but view the same memory."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in stock.buffers()}
+    shared |= {id(own): nn.Parameter(own.data, own.requires_grad) for own in stock.parameters()}
+    return copy.deepcopy(stock, shared).eval()
+
+
 def replace_weights(
     twin: Any, stock: Any, weights: Mapping[Projection, tuple[Tensor, Tensor | None]]
 ) -> None:

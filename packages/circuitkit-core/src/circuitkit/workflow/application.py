@@ -1,13 +1,12 @@
 """What an application or an exporter is given, and what it returns."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from circuitkit.data.sample import Draw, Sample
 from circuitkit.data.task import Task
@@ -16,7 +15,7 @@ from circuitkit.engine.proving import proved_model
 from circuitkit.engine.readiness import make_ready
 from circuitkit.models.kernels.products import Projection
 from circuitkit.models.model import Model
-from circuitkit.models.twin import replace_weights
+from circuitkit.models.twin import replace_weights, sharing_copy
 from circuitkit.models.walk import Edit
 from circuitkit.monitor import Monitor
 from circuitkit.plugins.offers import Metric
@@ -155,20 +154,13 @@ class Job:
         model.set_precision(like.precision, like=like)
         return model
 
-    def _sharing_copy(self) -> Any:
-        """A copy of the stock model, whose parameters are its own but view the same memory."""
-        source = self.model.stock
-        shared: dict[int, Any] = {id(buffer): buffer for buffer in source.buffers()}
-        shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in source.parameters()}
-        return copy.deepcopy(source, shared).eval()
-
     @torch.no_grad()
     def changed(self, weights: Mapping[Projection, tuple[Tensor, Tensor | None]]) -> Model:
         """Return the model with new [out, in] weights, and biases that are not None.
 
         It takes those tensors over, and shares all its other weights with `model`.
         """
-        stock = self._sharing_copy()
+        stock = sharing_copy(self.model.stock)
         replace_weights(self.model.twin, stock, weights)
         return self.wrap(stock)
 
@@ -180,7 +172,7 @@ class Job:
         is [..., width], and the edit must treat all tokens alike. The weights are shared with
         `model`, which is not changed.
         """
-        stock, blocks = self._sharing_copy(), self.model.blocks
+        stock, blocks = sharing_copy(self.model.stock), self.model.blocks
         readers = {0: self.model.layout.blocks[0].whole.path}
         for part in (sublayer for block in blocks for sublayer in block.sublayers):
             if part.layout.out:
