@@ -157,8 +157,7 @@ class Bench:
 
     def inputs(self) -> None:
         def row(model: str, shape: str, rows: int, level: str, precision: str) -> tuple[Any, ...]:
-            keys = {"level": level, "precision": precision}
-            found = self.ours("attribution", shape, rows, model, **keys)
+            found = self.ours("attribution", shape, rows, model, level=level, precision=precision)
             taken, name = found["seconds"], model.rpartition("/")[2]
             return (
                 name,

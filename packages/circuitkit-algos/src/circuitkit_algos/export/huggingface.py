@@ -60,9 +60,10 @@ def _tokens_per_second(models: Sequence[Model]) -> list[float]:
             if model.stock.dtype == torch.float16 and first.device.type == "cpu"
             else model.stock.dtype
         )
-        is_ready = (model.stock.device, model.stock.dtype) == (first.device, dtype)
-        stock = sharing_copy(model.stock) if is_ready else copy.deepcopy(model.stock)
-        stocks.append(stock if is_ready else stock.to(first.device, dtype).eval())
+        if (model.stock.device, model.stock.dtype) == (first.device, dtype):
+            stocks.append(sharing_copy(model.stock))
+        else:
+            stocks.append(copy.deepcopy(model.stock).to(first.device, dtype).eval())
     best = [0.0] * len(stocks)
     for _ in range(3):
         for index, stock in enumerate(stocks):
@@ -103,10 +104,8 @@ def _write(job: Job, shrunk: Shrunk, grids: Grids, folder: Path) -> None:
     state, quantization = packed(shrunk, grids)
     # Saving refuses sampling settings that loading accepts, such as a lone temperature.
     saved, generation = copy.copy(job.model.stock), job.model.stock.generation_config
-    saved.generation_config, saved.config = (
-        transformers.GenerationConfig(),
-        copy.deepcopy(saved.config),
-    )
+    saved.generation_config = transformers.GenerationConfig()
+    saved.config = copy.deepcopy(saved.config)  # saving writes to it
     saved.save_pretrained(folder, state_dict=state)
     generation.to_json_file(folder / "generation_config.json")
     for weights_file in folder.glob("*.safetensors"):  # which only their owner could read

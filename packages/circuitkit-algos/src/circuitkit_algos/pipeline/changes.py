@@ -35,9 +35,8 @@ class Changes:
         if (path := folder / RECORD).is_file():
             with restoring(path):
                 records = [Outcome(**each) for each in read_json(path)]
-        return cls(
-            [own for own in records if "application" in own.values], model, None, model.state()
-        )
+        applied = [own for own in records if "application" in own.values]
+        return cls(applied, model, state=model.state())
 
     def add(self, outcome: Outcome) -> None:
         """Go on from an application's outcome."""
